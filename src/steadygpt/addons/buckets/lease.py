@@ -52,6 +52,7 @@ def write(run: Path, held: bool, mode: str = "overwrite") -> bool:
         "held": held,
         "renewed": time.time(),
     }
+    # With the mode "create", `pipe_file` raises FileExistsError if there is a lease already.
     with remote.opened(run) as (storage, name), suppress(FileExistsError):
         storage.pipe_file(f"{name}/{LEASE}", json.dumps(lease).encode(), mode=mode)
         return True
@@ -148,4 +149,4 @@ def _is_holder_a_dead_local_process(lease: Lease) -> bool:
         os.kill(lease["pid"], 0)  # signal 0 only asks whether it exists
     except OSError as error:
         return isinstance(error, ProcessLookupError)  # not so for another user's process
-    return False
+    return False  # the process is alive

@@ -58,11 +58,12 @@ def fetch_to_read(path: Path, checkpoints: WhichCheckpoints) -> Path:
         if checkpoints == "none":
             return path
 
+        # If the run names no best checkpoint, this gives the run's folder, which is no remote file.
         checkpoint = _best_checkpoint(run) if path == run else path
         if checkpoints == "one" and checkpoint in remote_files:
             wanted = [checkpoint]
         else:
-            # All were asked for, or the one that was named is not there.
+            # All were asked for, or there is no single checkpoint to fetch.
             wanted = [file for file in remote_files if layout.is_live_checkpoint(run, file)]
         remote.fetch({file: remote_files[file] for file in wanted})
     return path
@@ -174,6 +175,7 @@ def _drop_stale(run: Path, remote_files: Listing) -> None:
     Otherwise a checkpoint that the remote run has pruned would still be found here.
     """
     copies = {run, *run.glob("*"), *local_files(run / CHECKPOINTS)}  # `run` may be a lone file
+    # Hidden files, like locks, are never in the storage (see `_is_synced`), and must stay.
     for path in copies - remote_files.keys():
         if path.is_file() and _is_synced(run, path) and not remote.unsent_run(path):
             path.unlink()
@@ -186,7 +188,7 @@ def _drop_stale(run: Path, remote_files: Listing) -> None:
 def _is_copy_ahead(run: Path, remote_files: Listing) -> bool:
     """Tell whether the local copy has later work than the storage, going by `last.ckpt`."""
     last = run / CHECKPOINTS / LAST
-    is_unsent = (run / UNSENT).exists()
+    is_unsent = (run / UNSENT).exists()  # the copy may have work that was never uploaded
     is_remote_last_new = last in remote_files and remote.has_changed_there(last, remote_files[last])
     if not is_remote_last_new:
         return is_unsent  # the storage has stood still, so any unsent work is the later
@@ -198,6 +200,7 @@ def _is_copy_ahead(run: Path, remote_files: Listing) -> bool:
     may_be_ahead = has_trained_on or (last.exists() and lease.names_this_copy(run, lease.read(run)))
     if not may_be_ahead:
         return False
+    # A damaged checkpoint has the step -1, so a sound one wins. A tie goes to the storage.
     with remote.temporary_download(last) as remote_last:
         return _step_of(last) > _step_of(remote_last)
 
@@ -252,6 +255,7 @@ def _go_on_from_storage(run: Path, remote_files: Listing) -> None:
         if layout.is_record(run, path) and not has_unsent_checkpoints:
             path.unlink()
         elif path in remote_files or is_run_state(run, path):
+            # The storage has its own version, or this is a checkpoint or record of the older fork.
             _set_aside(path, path_in_run=path, aside=aside)
 
     # `remote.fetch` replaces nothing in a copy that is marked as unsent, so stale files go first.
@@ -271,7 +275,8 @@ def _go_on_from_storage(run: Path, remote_files: Listing) -> None:
 def _unsent_files(run: Path, remote_files: Listing) -> list[Path]:
     """List the files that have changed in the copy, and that the storage lacks in that version.
 
-    A changed file whose bytes the storage already has is left out, and is noted as being in step.
+    A changed file whose bytes the storage already has is left out, and `remote.adopt` notes it as
+    synced.
     """
     changed_here = [path for path in local_files(run) if remote.has_changed_here(path)]
     unsent = []

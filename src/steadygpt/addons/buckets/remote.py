@@ -98,6 +98,7 @@ def listing(path: Path, pattern: str = "") -> Listing:
     is there.
     """
     infos: dict[str, Info] = {}  # by each file's name in the storage
+    # If nothing is there, `maybe_missing` ends the block, and `infos` stays empty.
     with opened(path) as (storage, name), maybe_missing(storage, name):
         if not pattern:
             infos = _find(storage, name)
@@ -139,7 +140,7 @@ def _find(storage: Any, name: str) -> dict[str, Info]:
 def children(folder: Path) -> list[Path]:
     """List the files and folders that lie directly in a remote folder."""
     with opened(folder) as (storage, name), maybe_missing(storage, name):
-        full_names = [child.rstrip("/") for child in storage.ls(name, False)]
+        full_names = [child.rstrip("/") for child in storage.ls(name, False)]  # no details
         return [folder / full_name.rpartition("/")[2] for full_name in full_names]
     return []  # the folder does not exist
 
@@ -200,12 +201,19 @@ def forget(path: Path) -> None:
 
 
 def has_changed_here(path: Path) -> bool:
-    """Tell whether the copy was written since the file was last sent or fetched."""
+    """Tell whether the copy was written since the file was last sent or fetched.
+
+    That is also true of a local file that was never synced. A stamp is a file's size and time.
+    """
     return path.exists() and stamp(path) != Synced.read(path).here
 
 
 def has_changed_there(path: Path, info: Info) -> bool:
-    """Tell whether the remote file was written since it was last sent or fetched."""
+    """Tell whether the remote file was written since it was last sent or fetched.
+
+    That is also true of a remote file that was never synced. `info` is the storage's current
+    description of the file.
+    """
     return version_there(info) not in Synced.read(path).there
 
 

@@ -47,6 +47,7 @@ class Sender:
         self.run = run
         self._holds_lease = holds_lease
         noted = {path: Synced.read(path) for path in remote.listing(run)}
+        # A file without a note gets an empty `Synced`, so it counts as never sent or fetched.
         self._synced = defaultdict(Synced, noted)
 
     def send(self, snapshot: Path) -> None:
@@ -101,15 +102,15 @@ class Sender:
 
             # Never overwrite a checkpoint that this copy did not send or fetch. Move it aside.
             if path.suffix == ".ckpt":
-                in_the_way = remote.listing(path)
-                if in_the_way and not self._is_known(path, in_the_way):
+                existing_file = remote.listing(path)  # {path: info}, or {} if there is none
+                if existing_file and not self._is_known(path, existing_file):
                     aside = layout.next_set_aside(self.run, remote_files) / path.name
                     _rename(storage, name_of(path), name_of(aside))
-                    remote_files[aside] = in_the_way[path]  # so that its folder counts as taken
+                    remote_files[aside] = existing_file[path]  # so that its folder counts as taken
                     log.info("Someone else's %s was moved to %s.", path.name, short(aside))
                 # A kill during the rename leaves the old remote version or the new one. Note both
                 # as this copy's, so that the next upload takes neither for someone else's.
-                self._note(path, here="", there=in_the_way | remote.listing(partial))
+                self._note(path, here="", there=existing_file | remote.listing(partial))
             _rename(storage, name_of(partial), name_of(path))
         self._note(path, here=stamp(file), there=remote.listing(path))
         return True

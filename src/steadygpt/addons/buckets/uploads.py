@@ -158,6 +158,7 @@ class _Uploader:
         signal_deadline = math.inf
         has_told_user = False
         remedy = f"The run is whole in {self.run}. Resume it on this machine to send it."
+        # `wait_for` returns False each time that `_POLL_SECONDS` pass with an upload unfinished.
         while not self._condition.wait_for(self._is_idle, _POLL_SECONDS):
             now = time.monotonic()
             if now > began + _SECONDS_BEFORE_NOTICE and not has_told_user:
@@ -185,6 +186,7 @@ class _Uploader:
                 )
 
     def _is_idle(self) -> bool:
+        """Tell whether no snapshot is waiting or being sent."""
         return not self._queued and not self._is_sending
 
     # The lease
@@ -210,6 +212,7 @@ class _Uploader:
 
     def _keep_renewing_lease(self) -> None:
         """Rewrite the lease well before it runs out, until the uploader is closed."""
+        # `wait` sleeps until the next renewal is due, and returns True only once closed.
         while not self._closed.wait(locks.LEASE_SECONDS / _RENEWALS_PER_LEASE):
             with suppress(UserError, OSError):  # the next renewal tries again
                 if self._holds_lease():
@@ -223,7 +226,7 @@ class _Uploader:
             snapshot = self._next_snapshot()
             if snapshot is None:
                 return
-            self._try_to_send(snapshot)
+            self._try_to_send(snapshot)  # sets `_failing_since` on failure, and clears it otherwise
             with self._condition:
                 if self._failing_since and not self._queued:
                     self._queued = snapshot  # to try again, since there is no newer one

@@ -57,8 +57,9 @@ def measure_text(
     Return its sizes. `base` is the shape of the model that is tuned, or None for a run from
     scratch.
     """
-    stated_data = make_data({})
+    stated_data = make_data({})  # the text with only the user's settings
     # A plan for another machine may give `plan.unique_tokens` in place of a text that is not here.
+    # `vocab_size_if_absent` returns None if the text's files are here after all.
     stated_tokens = machine.fact("unique_tokens")
     if stated_tokens and not machine.device and stated_data.vocab_size_if_absent():
         return _assume_text(recipe, flops, make_data, stated_tokens)
@@ -67,6 +68,7 @@ def measure_text(
     data = make_data(recipe.chosen)
     card = data.corpus.card  # which tokenizes the text, unless it is in the cache
     recipe.was_cached = data.corpus.from_cache
+    # Sampling several sources shortens only the long ones, so their shares must be restored.
     if len(source_bytes) > 1 and "data.max_train_bytes" in recipe.chosen:
         _keep_proportions(recipe, card, source_bytes)
     # BPE dropout and the sampled softmax are chosen only for plain text, and a BPE with merges.
@@ -121,6 +123,7 @@ def _choose_preparation(
     tokenizing_seconds = preparing_seconds / 2  # the other half goes to learning the vocabulary
     affordable_bytes = tokenizing_seconds * tokenized_per_second
 
+    # From scratch there is no network yet, so its size is read off the curve for these FLOPs.
     likely_weights = rules.weights_of(base) if base else rules.along(rules.PARAMETERS, flops)
     rules.choose_text(
         recipe,
@@ -169,6 +172,7 @@ def measure_sources(reading: TextSettings, seconds: float, machine: Machine) -> 
 
     # All held-out text is both read and tokenized. The slower of the two counts.
     held_out = [size for size in sizes[len(reading.paths) :] if size.holds_text]
+    # A hub dataset has no `read_bytes`, since its files are only listed.
     held_out_bytes = sum(size.read_bytes or size.text_bytes for size in held_out)
     reading_seconds = sum(size.read_seconds for size in held_out)
     tokenizing_seconds = sum(size.text_bytes for size in held_out) / TOKENIZED_BYTES / machine.cores
@@ -204,6 +208,7 @@ def _unsampled_bytes(source: SourceCard, most_bytes: int, estimated_bytes: int) 
     # that share, and it does not cover the files of a dataset that were never fetched.
     may_lack_files = source.revision and source.skipped_files  # only a dataset has a revision
     if source.sampled_share and not may_lack_files:
+        # sample = share * whole, where the sample has `most_bytes`. A share of 1 means no cut.
         return most_bytes / source.sampled_share if source.sampled_share < 1 else train_bytes
     # Otherwise a text that comes near the limit is taken to have been cut.
     is_cut = source.format != "tokens" and train_bytes > 0.9 * most_bytes

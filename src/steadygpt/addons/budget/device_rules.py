@@ -36,13 +36,16 @@ _NEVER_REPAID = _Compiling(0, math.inf)
 def choose_compiling(
     recipe: Recipe, shape: Architecture, flops: float, budget: Budget, machine: Machine
 ) -> float:
-    """Choose whether to compile the network. Return the seconds that compiling will take."""
+    """Choose whether to compile the network. Return the seconds that compiling will take.
+
+    The result is 0 unless the setting ends up true.
+    """
     device = machine.device
     cost = _COMPILING.get(device.type if device else "cuda", _NEVER_REPAID)
     if budget.seconds:
         is_too_wide = machine.is_cpu and shape.emb_dim > MAX_CPU_WIDTH  # it would gain nothing
         pays = budget.seconds >= cost.repaid_from_seconds and not is_too_wide
-        cannot_compile_here = device and obstacle(device)
+        cannot_compile_here = device and obstacle(device)  # like a missing C++ compiler
         compiles = pays and not cannot_compile_here
     elif device:  # a budget of FLOPs decides as `model.compile auto` does
         compiles = should_compile("auto", device, flops, shape.emb_dim)
@@ -69,6 +72,7 @@ def choose_batch_size(
     if scored_windows:
         largest = math.gcd(largest, scored_windows)
     divisors = (size for size in range(largest, 0, -1) if largest % size == 0)
+    # The divisors come largest first. If none fits in memory, the size is 1.
     batch_size = next((size for size in divisors if _fits(recipe, shape, machine, size)), 1)
     why = "as many as fit in memory at once" if batch_size < largest else ""
     recipe.choose("data.batch_size", batch_size, why)

@@ -61,6 +61,7 @@ class Machine:
         if self.device and self.can_be_timed:
             return self._speed_by_products(self.device, width)
         if self.is_cpu:
+            # Several processes share the same cores, so their number does not raise the speed.
             return USUAL_CPU_FLOPS
         gpu = self._gpu() or gpus.GPUS["T4"]  # a slow one stands in for an unknown one
         return self.processes * gpu.flops * (self.fact("utilization") or USUAL_UTILIZATION)
@@ -72,6 +73,7 @@ class Machine:
         """
         size = 256 if self.is_cpu else 4096
         matrix = torch.ones(size, size, device=device, dtype=compute_dtype(self.precision(width)))
+        # Time the product repeatedly. `wait_for` lets the device finish before the clock is read.
         timing = measure(
             partial(torch.mm, matrix, matrix), partial(wait_for, device), TIMED_PRODUCTS
         )

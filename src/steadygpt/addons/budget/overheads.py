@@ -68,6 +68,7 @@ def _scoring_flops(recipe: Recipe, shape: Architecture, machine: Machine) -> flo
     if recipe.counts_cpu_time:
         flops += shape.vocab_size * SOFTMAX_FLOPS
     trains_in_bf16 = machine.is_cpu and machine.precision(shape.emb_dim) == "bf16-mixed"
+    # A CPU scores in fp32 even if it trains in bf16, and fp32 is slower there.
     return flops * SCORING_IN_FP32 if trains_in_bf16 else flops
 
 
@@ -160,6 +161,7 @@ def choose_validations(recipe: Recipe, flops: float, validation_flops: float) ->
             why = f"{count} validations, so that they take little of the time"
         else:
             why = "longer than the run, so it validates only at its end"
+        # Lightning counts this interval in micro-batches, and not in optimizer steps.
         recipe.choose("trainer.val_check_interval", interval_steps * recipe.accumulation, why)
     interval_for_fifty_logs = max(1, steps // 50)
     recipe.choose("trainer.log_every_n_steps", min(10, interval_for_fifty_logs))

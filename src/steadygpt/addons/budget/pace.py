@@ -45,9 +45,9 @@ class Pace(Callback):
         self._validation_began: float | None = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Forget any lap, since the steps may go on from a checkpoint."""
+        """Restart the timing of steps, since training may go on from a checkpoint."""
         self._last_step = trainer.global_step
-        self._lap_first_step = 0
+        self._lap_first_step = 0  # which means that no lap has begun
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validation_began = time.perf_counter()

@@ -101,6 +101,7 @@ class Planner:
 
     def _refuse_if_used_up(self, budget_seconds: float) -> None:
         """Refuse a time that starting the command has already taken."""
+        # Only a single process on this machine goes by the clock. Several must all decide alike.
         if self.machine.can_be_timed and budget_seconds <= stopwatch.elapsed():
             raise UserError(
                 f"--budget is {self.budget}, and starting has taken "
@@ -116,6 +117,7 @@ class Planner:
         """
         if self.base:
             return self.machine.flops_per_second(self.base.emb_dim)
+        # The width only selects the precision, and 0 stands for any narrow network.
         narrow_speed = self.machine.flops_per_second(width=0)
         affords_wide_network = narrow_speed * budget_seconds > WIDE_FROM_FLOPS
         if affords_wide_network:
@@ -162,7 +164,7 @@ class Planner:
 
         draft = draft_twice()
         measured_speed = self._measured_speed(draft.shape)
-        if not measured_speed:
+        if not measured_speed:  # no step was timed, so the expected speed stands
             return draft
         self.flops_per_second = measured_speed
         return draft_twice()
@@ -200,6 +202,7 @@ class Planner:
         )
         pause_flops = self.flops_per_second * overheads.pause_seconds(recipe, shape, machine)
         sample_flops = 200 * rules.weights_of(shape)  # 100 tokens, at 2 FLOPs for each weight
+        # `pause_flops` is 0 for a budget of FLOPs, so the sample's own FLOPs are the least cost.
         validation_flops = scoring_flops + max(pause_flops, sample_flops)
         validations = overheads.choose_validations(recipe, flops, validation_flops)
 
@@ -234,6 +237,7 @@ class Planner:
         if not (is_batch_quick and is_step_quick):
             return None
         timing_seconds = min(3.0, budget_seconds / 100)
+        # For a model of another family, `shape` is only a similar GPT. Time the model itself.
         real_shape = self.family or shape
         step_seconds = device_rules.time_a_step(recipe, real_shape, self.machine, timing_seconds)
         return step_flops / step_seconds

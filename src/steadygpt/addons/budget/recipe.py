@@ -127,6 +127,7 @@ class Recipe:
 
         Its context length is a placeholder, since the context is chosen after the network.
         """
+        # A setting that is still open is None, and is left to `Architecture`'s default.
         values = {entry.name: self[f"model.{entry.name}"] for entry in fields(Architecture)}
         values |= {"vocab_size": vocab_size, "context_length": 1} | changes
         return Architecture(**{name: value for name, value in values.items() if value is not None})
@@ -167,6 +168,7 @@ def step_flops(recipe: Recipe, shape: Architecture, with_overhead: bool) -> floa
     if recipe["model.optimizer"] == "muon":
         orthogonalizing_flops = 240 * shape.n_layers * shape.emb_dim**3
         flops += orthogonalizing_flops
+    # Where our GPT trains from scratch on a CPU, updating the two large tables takes time too.
     if recipe.counts_cpu_time:
         embedding_and_head_update_flops = 1000 * shape.vocab_size * shape.emb_dim
         flops += embedding_and_head_update_flops
@@ -326,6 +328,7 @@ def _choose_sampled_softmax(recipe: Recipe, flops: float, vocab_size: int) -> in
     sampled_tokens = SAMPLED_SHARE * usual_size
     share = rounded(sampled_tokens / vocab_size)
     saves_enough = share < 0.6
+    # It pays only for a time budget on a CPU, and needs a BPE that the run learns itself.
     if recipe.counts_cpu_time and recipe.has_own_bpe and saves_enough:
         why = "the head scores a sample of the tokens, which saves time"
         is_on = recipe.choose("model.sampled_softmax", share, why)  # the user may have stated null
@@ -341,6 +344,7 @@ def _choose_network(
     is_modern = recipe.choose("model.architecture", "modern") == "modern"
     recipe.choose("model.qk_norm", is_modern)
     recipe.choose("model.zero_init_outputs", True)
+    # `why` is the start of the printed reason, like "this text supports".
     target_weights, why = _best_weights(recipe, flops, text_bytes, text_tokens)
 
     def distance_from_target(width: int) -> float:

@@ -66,6 +66,7 @@ def size_of_source(reading: TextSettings, index: int, most_seconds: float | None
     name = reading.all_paths[index]
     dataset = dataset_named(name)
     if dataset:
+        # The bytes of each file that would be read, by its path in the dataset.
         listing = dataset.file_sizes(reading, reading.part_of_each_source[index])
         listed_bytes = sum(_unpacked_bytes(file, size) for file, size in listing.items())
         if all(file.endswith(_TOKEN_SUFFIXES) for file in listing):
@@ -87,6 +88,7 @@ def size_of_source(reading: TextSettings, index: int, most_seconds: float | None
             read_seconds += kind_seconds
     if most_seconds is None:
         read_seconds = text_bytes / PLAIN_BYTES_PER_SECOND
+    # The fields are text_bytes, holds_text, read_bytes and read_seconds.
     return SourceSize(max(1, round(text_bytes)), True, sum(sizes.values()), read_seconds)
 
 
@@ -218,7 +220,7 @@ class _Prober:
         probe = None
         for size_bytes in START_BYTES:
             share = _copy_start(file, label, size_bytes, copy)
-            if share is None:
+            if share is None:  # this start would be over half of the file
                 return None
             try:
                 probe = self._read(copy, label, share)
@@ -256,6 +258,7 @@ class _Prober:
         text_bytes = 0
         began = time.perf_counter()
         try:
+            # `documents` yields pieces of text, with None after each document's last piece.
             for piece in filter(None, file_format.documents(file, label, _drop_note, select)):
                 text_bytes += len(piece.encode())
                 if self.most_seconds and time.perf_counter() - began > self.most_seconds:
@@ -269,10 +272,12 @@ class _Prober:
 
 
 def _is_plain(file_format: FileFormat) -> bool:
+    """Tell whether a file is plain text, so that its size gives its text's without reading it."""
     return file_format.kind in ("text", "lines") and not file_format.opener
 
 
 def _first_rows(count: int) -> Select:
+    """Return a row filter for `FileFormat.documents` that keeps only the first `count` rows."""
     return lambda _file, rows, _note: islice(rows, count)
 
 

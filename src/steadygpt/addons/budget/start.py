@@ -87,7 +87,11 @@ class _Prospect(NamedTuple):
 def choose_start(
     budget: Budget, make_data: MakeData, machine: Machine, may_be_scratch: bool
 ) -> str | None:
-    """Return the model that promises the lowest loss, or None to train from scratch. Say why."""
+    """Return the model that promises the lowest loss, or None to train from scratch.
+
+    A table of the predicted losses is printed. `may_be_scratch` is false with LoRA, which needs a
+    trained model.
+    """
     reading = make_data({}).reading
     sizes = measure_sources(reading, budget.seconds or math.inf, machine)
     estimated_bytes = sum(size.text_bytes for size in sizes[: len(reading.paths)])
@@ -95,6 +99,7 @@ def choose_start(
     # `text` is cut to about `COUNTED_BYTES`. If it comes near that, the estimate gives the size.
     is_whole_text = len(text) < 0.9 * COUNTED_BYTES
     whole_bytes = len(text) if is_whole_text else estimated_bytes
+    # The width only selects the precision, and 0 stands for a narrow network from scratch.
     budget_flops = budget.flops or (budget.seconds or 0) * machine.flops_per_second(width=0)
     affordable_tokens = _affordable_tokens(budget, machine)
     obstacles = {
@@ -109,12 +114,14 @@ def choose_start(
     for candidate, obstacle in obstacles.items():
         if candidate.is_fallback and _has_weighed_a_model(prospects):
             continue
-        obstacle = obstacle or _download(candidate)
+        obstacle = obstacle or _download(candidate)  # the download gives None, or why it failed
         if obstacle:
             prospects.append(_Prospect(candidate.name, obstacle=obstacle))
         else:
             score = _score(candidate, sample, machine)
-            prospects.append(_weigh(candidate, score, affordable_tokens[candidate], whole_bytes))
+            prospects.append(
+                _weigh_candidate(candidate, score, affordable_tokens[candidate], whole_bytes)
+            )
     return _announce_best(prospects, budget, sample_bytes=sum(map(len, sample)))
 
 
@@ -123,6 +130,7 @@ def _training_text(make_data: MakeData) -> bytes:
 
     Chats, token files and a very short text are refused, since no start can be weighed on them.
     """
+    # With one token for each byte, nothing is learned, and the tokens give the text back.
     corpus = make_data({"data.tokenizer": "bytes", "data.max_train_bytes": COUNTED_BYTES}).corpus
     has_token_files = any(source.format == "tokens" for source in corpus.card.sources)
     if corpus.card.has_examples or has_token_files:
@@ -252,13 +260,14 @@ def _score(candidate: Candidate, sample: list[bytes], machine: Machine) -> Score
     assert machine.device
     model = build(HuggingFaceModel(candidate.name), machine.device)
     scores = [model.score(piece.decode(errors="ignore")) for piece in sample]
+    # A score's loss is a mean over its tokens, so multiplying gives the sum.
     nats = sum(score.loss * score.tokens for score in scores)
     tokens = sum(score.tokens for score in scores)
     size_bytes = sum(score.bytes for score in scores)
     return Score.from_sums(nats, tokens, size_bytes)
 
 
-def _weigh(
+def _weigh_candidate(
     candidate: Candidate, score: Score, affordable_tokens: float, whole_bytes: int
 ) -> _Prospect:
     """Predict a model's loss after tuning, from its score before and the tokens it will get."""
@@ -274,6 +283,7 @@ def _weigh(
 
 
 def _has_weighed_a_model(prospects: list[_Prospect]) -> bool:
+    """Tell whether any pretrained model has been scored. Scratch has no `model`."""
     return any(prospect.model and not prospect.obstacle for prospect in prospects)
 
 

@@ -53,6 +53,8 @@ def render_examples(tokenizer: Tokenizer, chat: Chat, style: Style) -> list[Exam
     assistant_turns = [index for index, role in enumerate(roles) if role == "assistant"]
     # The pieces then alternate between other text and an answer.
     marks_each_answer = len(pieces) == 2 * len(assistant_turns) + 1
+    # With `keeps_thinking` the template has cut the reasoning from these pieces, so the tags
+    # cannot be used.
     if marks_each_answer and not style.keeps_thinking:
         span_of_message = dict(zip(assistant_turns, marked_spans(pieces), strict=True))
         return [Example(whole_text, [span_of_message[index] for index in chat.answers])]
@@ -60,6 +62,7 @@ def render_examples(tokenizer: Tokenizer, chat: Chat, style: Style) -> list[Exam
     # Otherwise, render the chat up to each answer, from the last answer to the first. If that text
     # is a prefix of the example at hand, the answer is scored there. If not, it gets a new example.
     render_answer = _render_with_thinking if style.keeps_thinking else _render_through_answer
+    # The whole chat is the first candidate. It is dropped below if no answer is scored in it.
     examples = [Example(whole_text, [])]
     for index in reversed(chat.answers):
         text, answer_start = render_answer(tokenizer, messages[:index], messages[index], variables)
@@ -74,6 +77,7 @@ def marked_spans(pieces: list[str]) -> list[Span]:
     piece_ends = list(accumulate(map(len, pieces)))
     answer_starts = piece_ends[::2]  # an answer starts where the other text ends
     answer_ends = piece_ends[1::2]
+    # The last piece is other text with no answer after it, so `zip` drops that start.
     return list(zip(answer_starts, answer_ends, strict=False))
 
 
@@ -117,7 +121,7 @@ def _render_through_answer(
             answer_start = len(prompt)
 
     # Without a special token at its end, an answer would not teach the model to stop.
-    if not tokenizer.special_names.search(text, answer_start):
+    if not tokenizer.special_names.search(text, answer_start):  # searches only the answer
         end_tokens = tokenizer.conventions.end_tokens or [tokenizer.end_of_text]
         text += tokenizer.decode(end_tokens[:1])
     return text, answer_start

@@ -49,6 +49,7 @@ def encode_chats(
 ) -> list[list[Encoded]]:
     """Render and encode each chat's examples. A pair has two: the chosen and the rejected one.
 
+    The result has a list for each chat, with (token ids, is each token scored) for each example.
     With `means_special_tokens`, a name like `<|im_end|>` in a message is encoded as that token.
     """
     writer = ExampleWriter(tokenizer, means_special_tokens)
@@ -86,7 +87,7 @@ class ExampleWriter:
             examples = self._render_side(chat)
             if chat.rejected:
                 examples += self._render_side(chat.as_rejected)
-                if len(examples) > 2:
+                if len(examples) > 2:  # a side has needed several examples
                     raise UserError(
                         "the template rewrites earlier turns, so each side of a pair can have "
                         "only one answer. Move the others into the prompt."
@@ -120,7 +121,7 @@ class ExampleWriter:
         outline, which is the chat with a placeholder for each text.
         """
         outline = Outline(chat)
-        key = outline.chat.as_document()
+        key = outline.chat.as_document()  # the outline as a string
         if key not in self._styles:
             self._styles[key] = style_that_keeps_all(self.tokenizer, outline)
         return self._styles[key]
@@ -129,7 +130,10 @@ class ExampleWriter:
 def encode_examples(
     tokenizer: Tokenizer, examples_by_chat: list[list[Example]]
 ) -> list[list[Encoded]]:
-    """Encode the examples of all chats in one call, which is faster, and group them as given."""
+    """Encode the examples of all chats in one call, which is faster, and group them as given.
+
+    Each example becomes two arrays: its token ids, and whether each token is scored.
+    """
     texts = []
     for examples in examples_by_chat:
         texts += [example.text for example in examples]
@@ -185,6 +189,7 @@ def _with_same_answer_start(chosen: Example, rejected: Example) -> list[Example]
     The two starts can differ if the prompt ends in `<think>` and only one answer has reasoning. The
     earlier start is used for both sides, so that they are compared as answers to the same prompt.
     """
+    # A span is the (start, end) of a scored answer, in characters. `min` gives the first span.
     chosen_start, _ = min(chosen.spans)
     rejected_start, _ = min(rejected.spans)
     first_difference = common_prefix_length(chosen.text, rejected.text)

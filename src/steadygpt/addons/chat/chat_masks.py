@@ -38,6 +38,8 @@ def encode_masked(
     tally that the corpus keeps of this text.
     """
     amount.bytes = 0  # from here on it counts only the bytes of scored tokens
+    # `pieces` are blocks of text with a marker after each document. This joins them, and gives a
+    # `Chat` or a string for each document.
     documents = whole_documents(pieces)
     while batch := list(islice(documents, _BATCH_DOCUMENTS)):
         # Encode the batch's chats in one call. The loop below takes the results in order.
@@ -62,7 +64,11 @@ def encode_masked(
 
 
 def _mask_chat(examples: list[Encoded], is_pair: bool) -> list[tuple[Tokens, Mask]]:
-    """Give each of a chat's examples its mask, whose first byte says what begins there."""
+    """Turn each of a chat's examples from (ids, is_scored) into (ids, mask).
+
+    The first token is never scored, so the mask's first byte is free to mark the example's start. A
+    pair has two examples: the chosen side, and then the rejected side.
+    """
     masked = []
     for index, (ids, is_scored) in enumerate(examples):
         is_rejected_side = is_pair and index == 1
@@ -74,6 +80,7 @@ def _mask_chat(examples: list[Encoded], is_pair: bool) -> list[tuple[Tokens, Mas
 
 def _mask_plain_document(tokenizer: Tokenizer, text: str) -> tuple[Tokens, Mask]:
     """Encode a document that is no chat, with a mask that scores all but its first token."""
+    # `encode_stream` takes pieces of text, with `END` after each document.
     blocks = [ids for ids, _ in encode_stream(tokenizer, iter([text, END]))]
     ids = np.concatenate([tokenizer.opening, *blocks, [tokenizer.end_of_text]])
     mask = np.full(len(ids), SCORED, np.uint8)

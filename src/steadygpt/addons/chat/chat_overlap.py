@@ -56,6 +56,7 @@ def chat_overlap(splits: list[SplitSource]) -> ChatOverlap | None:
         chat_count += 1
         asked = _asked_in(chat)
         unseen_chats.discard(asked.chat_key)
+        # Count only the questions that the validation set has too.
         times_in_training.update(times_in_val.keys() & asked.question_keys)
         for key in _answer_keys(chat):
             del unseen_answers[key]  # a Counter ignores a missing key
@@ -82,7 +83,7 @@ def chat_overlap(splits: list[SplitSource]) -> ChatOverlap | None:
 def _chats_in(splits: list[SplitSource], part: Part) -> Iterator[Chat]:
     """Yield the chats that all sources have in one part, without any plain documents."""
     for split in splits:
-        if split.spool.has_examples:
+        if split.spool.has_examples:  # a source without chats is not even read
             documents = whole_documents(split.read(part))
             yield from (document for document in documents if isinstance(document, Chat))
 

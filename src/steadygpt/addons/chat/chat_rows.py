@@ -151,12 +151,16 @@ class RowReader(MessageReader):
         return not _repeats_turns(text, turns.prompt + turns.rest)
 
     def is_label(self, name: str, value: Any) -> bool:
-        """Tell whether a field only says where its row or its message came from."""
+        """Tell whether a field is metadata, like `id` or `source`, and so may be dropped."""
         # `LABEL_NAMES` matches `text` too, but that may be dropped only if it repeats the chat.
         return name != "text" and bool(LABEL_NAMES.fullmatch(name)) and not holds_prose(value)
 
     def _left_over(self, row: Row, messages: list[Message]) -> list[str]:
-        """Return the names of the fields whose content would be lost, in a row and its messages."""
+        """Return the names of the fields whose content would be lost, in a row and its messages.
+
+        `row` holds only the fields that reading the chat has not taken out. A field is harmless if
+        it is empty, is a label like an id, or repeats the chat.
+        """
         # A message's other fields go to the template, which is checked later for dropping them.
         # That check skips names like `id` or `source`, so fields with such names are checked here.
         fields = list(row.items())
@@ -197,6 +201,7 @@ class RowReader(MessageReader):
 
     def _take_turns(self, row: Row) -> Turns:
         """Find which form a row has, and take its messages out of it."""
+        # Only a field that is not empty counts here. An empty one is handled last.
         chat_field = next((name for name in WHOLE_EXAMPLES if row.get(name)), None)
         prompt_field = _first_among(PROMPTS, row)
         if prompt_field:
@@ -207,6 +212,7 @@ class RowReader(MessageReader):
 
         # A whole chat in one field, like `messages`.
         if chat_field:
+            # `Turns` takes the unscored prompt, the messages to score, and a pair's rejected side.
             return Turns([], self.messages(row.pop(chat_field), chat_field), [])
 
         # Two fields, like `prompt` and `completion`.
@@ -333,6 +339,7 @@ def _split_transcript_prompt(row: Row, prompt_field: str) -> None:
     turns = transcript_turns(row[prompt_field])
     if not turns or turns[-1]["role"] != "Assistant":
         return
+    # The last turn is the assistant's unfinished one.
     row[prompt_field] = turns[:-1]
     opening_words = turns[-1]["content"]
     for name in ("chosen", "rejected", *ANSWERS):

@@ -218,6 +218,7 @@ def ready_for_chats(tokenizer: Tokenizer) -> Tokenizer:
     if not template:
         opening_text = tokenizer.decode(tokenizer.opening)  # like the BOS token's name
         template = opening_text + PLAIN
+    # `endswith`, since opening tokens may stand before the plain template, as added above.
     if template.endswith(PLAIN):
         tokenizer = tokenizer.with_special_tokens([TURN_START, TURN_END])
 
@@ -240,7 +241,7 @@ def _stopping_at_end_of_answer(tokenizer: Tokenizer) -> Tokenizer:
     closing_tokens = turn_tokens(tokenizer, after_answer=True)
     if not closing_tokens or any(token in end_tokens for token in closing_tokens):
         return tokenizer
-    end_of_answer = closing_tokens[-1]
+    end_of_answer = closing_tokens[-1]  # like <|im_end|>
     special_tokens = conventions.special_tokens | {"eos_token": tokenizer.decode([end_of_answer])}
     return tokenizer.with_conventions(
         replace(conventions, end_tokens=[end_of_answer, *end_tokens], special_tokens=special_tokens)
@@ -257,6 +258,7 @@ def turn_tokens(tokenizer: Tokenizer, after_answer: bool = False) -> list[int]:
     chat = [{"role": "user", "content": stand_in}, {"role": "assistant", "content": stand_in}]
     text = render(tokenizer, chat, to_be_answered=False)
     if after_answer:
+        # Keep only what follows the answer, which is the last stand-in.
         _, _, text = text.rpartition(stand_in)
     [(ids, _)] = tokenizer.encode_with_offsets([text])
     special_ids = tokenizer.special_ids - set(tokenizer.opening)

@@ -49,6 +49,7 @@ class SourceWindows:
         """Return one side of a window without padding. An unscored id is given as `~id`."""
         start_in_source, size = self.layout[window, side].tolist()
         start_in_chain = self.first_token + start_in_source
+        # `read` returns a row for each start that it is given, so [0] is the only row.
         ids = self.tokens.read([start_in_chain], size)[0].astype(np.int64)
         is_scored = self.mask.read([start_in_source], size)[0] == SCORED
         is_scored[0] = False  # nothing in the window comes before it
@@ -84,7 +85,7 @@ class ChatWindows:
 
         self.chats: dict[int, SourceWindows] = {}  # by the source's number
         for source, mask in masks.items():
-            if len(mask):
+            if len(mask):  # the source may have nothing in this part
                 layout, cuts = find_examples(mask, length)
                 first_token = self._stored_starts[source]
                 self.chats[source] = SourceWindows(tokens, first_token, mask, layout, cuts)
@@ -156,7 +157,9 @@ class ChatWindows:
     def read(self, starts: list[int], length: int, side: int = 0) -> Indices:
         """Return a row of `length` padded tokens for each start, or shorter rows at the very end.
 
-        A row need not line up with a window: `length` is a row's, and `self.length` a window's.
+        The result is (starts, length), with `~id` for an unscored token. `side` is 1 for a pair's
+        rejected answer. A row need not line up with a window: `length` is a row's, and
+        `self.length` a window's.
         """
         tokens_left = len(self) - max(starts)
         row_length = max(0, min(length, tokens_left))

@@ -50,7 +50,7 @@ class Chat:
         It is the pair's prompt, so all pairs for one prompt land in the same set. It is None for a
         chat that is no pair, whose whole text is hashed instead.
         """
-        return ascii(self.pair_prompt) if self.pair_prompt else None
+        return ascii(self.pair_prompt) if self.pair_prompt else None  # the messages as a string
 
     @property
     def questions(self) -> list[str]:

@@ -90,7 +90,7 @@ class ChatKind:
         return Chat.from_document(document)
 
     def linker(self, database: Connection) -> Questions:
-        """Return what groups the chats that ask the same, so that they land in one set."""
+        """Return an object that groups chats by question, so that no split divides a group."""
         return Questions(database)
 
     # Encoding
@@ -142,6 +142,7 @@ class ChatKind:
 
     def require_windows(self, corpus: Corpus, part: Part, length: int) -> None:
         """Refuse a source in which no answer ends within a window."""
+        # A chat with no answer that fits gets no window, so a source may be left with none.
         windows_by_source = _windows_of(corpus, part, length).chats
         for source_index, source_windows in windows_by_source.items():
             if len(source_windows) == 0:

@@ -128,7 +128,11 @@ class Outline:
 
 
 def style_that_keeps_all(tokenizer: Tokenizer, outline: Outline) -> Style:
-    """Return the plainest style in which the template writes every field, or refuse the chat."""
+    """Return the plainest style in which the template writes every field, or refuse the chat.
+
+    A style is a form of handing messages to the template. The outline is the chat with a unique
+    placeholder for each text, so a missing placeholder shows a dropped field.
+    """
     template_errors: list[UserError] = []
     lost_by_style: list[list[Field]] = []
     # Try all eight styles, beginning with the one that has no option on.

@@ -77,6 +77,7 @@ class Pools:
         by_width = token_offsets[np.argsort(self.widths(token_offsets), kind="stable")]
         steps = by_width.reshape(-1, self.step_size)  # (steps, windows)
         pool_seed = self.seed + first_position
+        # A permutation of the steps' indices: all positions, out of that many items.
         step_order = shuffled(np.arange(len(steps)), len(steps), pool_seed)
         return steps[step_order].ravel()
 

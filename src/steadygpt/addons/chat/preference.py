@@ -82,7 +82,7 @@ class PreferenceModule(GPTModule):
 
     def log_likelihoods(self, inputs: Tensor, targets: Tensor) -> Tensor:
         """Return (pairs, 2): the log-probability of each answer, summed over its tokens."""
-        is_scored = targets >= 0
+        is_scored = targets >= 0  # (pairs, 2, time). Prompts and padding have negative targets
         # The network takes the two sides as separate sequences: (2 * pairs, time).
         logits = self.logits_at(inputs.flatten(0, 1), is_scored.flatten(0, 1)).float()
         losses = F.cross_entropy(logits, targets[is_scored], reduction="none")  # (scored tokens,)
@@ -94,6 +94,7 @@ class PreferenceModule(GPTModule):
 
     def reference(self, inputs: Tensor, targets: Tensor) -> Tensor:
         """Return (pairs, 2): the log-likelihoods under the weights that the run began with."""
+        # LoRA leaves the first weights as they were, so turning its adapters off gives them back.
         if self.hparams.get("lora_rank"):
             seams.require_addon("lora", "model.lora_rank")
             from steadygpt.addons.lora.adapters import adapters_off
@@ -145,6 +146,7 @@ class PreferenceModule(GPTModule):
 
     def _gather_references(self) -> None:
         """Merge all processes' stored scores, since any process may draw any pair in training."""
+        # `all_gather_object` fills this list with each process's dict of scores.
         shares: list[Any] = [None] * self.trainer.world_size
         torch.distributed.all_gather_object(shares, self.references)
         self.references = {}
@@ -191,8 +193,9 @@ class PreferenceModule(GPTModule):
 
         `prefix` begins each metric's name: "val_", "test_", or "" in training.
         """
+        # A margin is one pair's chosen reward minus its rejected reward.
         margins = torch.cat(self.margins)
-        chosen_sums = torch.stack(self.chosen_sums).sum(0)
+        chosen_sums = torch.stack(self.chosen_sums).sum(0)  # [loss, initial loss, tokens]
         self.margins = []
         self.chosen_sums = []
 
@@ -227,7 +230,8 @@ class PreferenceModule(GPTModule):
 def _keys_of_pairs(inputs: Tensor, targets: Tensor) -> list[str]:
     """Return a digest of each pair's tokens, which is the same however its batch is padded.
 
-    The reference's scores are stored by these keys. A pair that is all padding gets `EMPTY_PAIR`.
+    Both tensors are (pairs, 2, time). The reference's scores are stored by these keys. A pair that
+    is all padding gets `EMPTY_PAIR`.
     """
     keys = []
     for pair_inputs, pair_targets in zip(inputs.tolist(), targets.tolist(), strict=True):

@@ -24,11 +24,14 @@ FEW_TIMES = 8  # how often a question may well be asked without being a stock ph
 # If fewer than this share of the chats share no question, others may be held out too.
 SMALLEST_HELD_OUT = 0.02
 # In that case at most this share is kept for training, so that something is left to hold out.
-MOST_KEPT_BACK = 2 / 3
+MOST_RESERVED_FOR_TRAINING = 2 / 3
 
 
 def key_of_questions(chat: Chat) -> bytes:
-    """Return a digest that chats share if they ask the same, whatever their system message."""
+    """Return a digest that chats share if they ask the same, whatever their system message.
+
+    A chat in which the user says nothing is digested by its whole text.
+    """
     return key_of("\0".join(chat.questions or [chat.text]))
 
 
@@ -95,11 +98,11 @@ class Questions:
 
         Returns:
             The root of each chat that has joined another chat's group, by the chat's key.
-            The roots of the groups that must not be held out, since others teach what they ask.
+            The roots of the groups that must not be held out, as other groups ask the same.
         """
         chat_count = sum(self._sizes.values())
         unjoined_messages = []  # shared messages that would have made a group too large
-        roots_by_rare_message = []  # for each of those that is no set phrase, the groups with it
+        roots_by_rare_message = []  # for each rare unjoined message, the groups that have it
         for message in self._shared_messages():
             roots = sorted({self._root(key) for key in message.chat_keys})
             joined_size = sum(self._sizes[root] for root in roots)
@@ -110,10 +113,11 @@ class Questions:
             if not is_stock_phrase(message.times, chat_count):
                 roots_by_rare_message.append(roots)
 
-        # Holding a chat out would leak if other groups have all its messages, or a rare one.
+        # Holding a chat out would leak if other groups have all its messages, or a rare one. The
+        # first kind of leak is listed first, which gives it priority for staying in training.
         without_own_question = self._chats_asking_only(unjoined_messages)
-        taught_elsewhere = [without_own_question, *roots_by_rare_message]
-        must_train = self._groups_to_train(taught_elsewhere, held_out_sets, chat_count)
+        leaking_chats = [without_own_question, *roots_by_rare_message]
+        must_train = self._groups_to_train(leaking_chats, held_out_sets, chat_count)
         root_by_key = {key: self._root(key) for key in self._parents}
         return root_by_key, must_train
 
@@ -131,31 +135,39 @@ class Questions:
         return key
 
     def _groups_to_train(
-        self, key_lists: list[list[bytes]], held_out_sets: int, chat_count: int
+        self, leaking_chats_by_cause: list[list[bytes]], held_out_sets: int, chat_count: int
     ) -> set[bytes]:
-        """Return the roots of the groups that must not be held out.
+        """Return the roots (ids) of the groups of chats that must stay in the training set.
 
-        Each list in `key_lists` has chats whose questions other groups teach too. Ideally all those
-        chats train. If too few chats would remain to hold out, only some of the lists train. If
-        even that leaves too few, the result is empty.
+        A chat leaks if another group has its question too, so holding it out would flatter the
+        score. `leaking_chats_by_cause` has a list of such chats' keys for each cause, like one
+        shared question. The causes are in order of priority.
+
+        An empty result means that any group may be held out.
         """
-        all_groups: set[bytes] = set()
-        for keys in key_lists:
-            all_groups.update(self._root(key) for key in keys)
-        if self._leaves_enough(all_groups, held_out_sets, chat_count):
-            return all_groups
+        # Reserve every leaking group for training, if that leaves enough chats to hold out.
+        leaking_groups: set[bytes] = set()
+        for chat_keys in leaking_chats_by_cause:
+            leaking_groups.update(self._root(key) for key in chat_keys)
+        if self._leaves_enough(leaking_groups, held_out_sets, chat_count):
+            return leaking_groups
 
-        some_groups = self._groups_that_fit(key_lists, MOST_KEPT_BACK * chat_count)
-        if self._leaves_enough(some_groups, held_out_sets, chat_count):
-            return some_groups
-        return set()
+        # Otherwise reserve only a share of the chats, taking the causes in their order.
+        groups_that_fit = self._groups_that_fit(
+            leaking_chats_by_cause, MOST_RESERVED_FOR_TRAINING * chat_count
+        )
+        if self._leaves_enough(groups_that_fit, held_out_sets, chat_count):
+            return groups_that_fit
+        return set()  # accept the leaks, so that validation and test can be filled
 
     def _leaves_enough(self, must_train: set[bytes], held_out_sets: int, chat_count: int) -> bool:
         """Tell whether the held-out sets can be filled from the groups outside `must_train`.
 
-        A group of over `LARGEST_SHARE` of the chats is too large for that, and does not count.
+        A group is known by its root, the key of one of its chats. `held_out_sets` counts the sets
+        to fill (validation and test). A group of over `LARGEST_SHARE` of the chats is too large to
+        hold out, and does not count.
         """
-        all_roots = self._sizes.keys() - self._parents.keys()
+        all_roots = self._sizes.keys() - self._parents.keys()  # a root has no parent
         free_sizes = [self._sizes[root] for root in all_roots - must_train]
         largest_usable_size = max(1, LARGEST_SHARE * chat_count)
         usable_sizes = [size for size in free_sizes if size <= largest_usable_size]
@@ -163,16 +175,19 @@ class Questions:
         has_enough_chats = sum(usable_sizes) >= SMALLEST_HELD_OUT * chat_count
         return has_group_for_each_set and has_enough_chats
 
-    def _groups_that_fit(self, key_lists: list[list[bytes]], most_chats: float) -> set[bytes]:
+    def _groups_that_fit(
+        self, leaking_chats_by_cause: list[list[bytes]], most_chats: float
+    ) -> set[bytes]:
         """Pick groups for training, with at most `most_chats` chats in all. Return their roots.
 
-        Each list in `key_lists` names some chats. Going through the lists in order, all the groups
-        of a list's chats are picked if they still fit, and otherwise that list is skipped.
+        Each inner list has the keys of chats that would leak for the same cause if held out, and an
+        earlier list has priority. A list's groups are picked all together if they still fit, and
+        are otherwise skipped.
         """
         groups: set[bytes] = set()
         room = most_chats
-        for keys in key_lists:
-            new_groups = {self._root(key) for key in keys} - groups
+        for chat_keys in leaking_chats_by_cause:
+            new_groups = {self._root(key) for key in chat_keys} - groups
             size = sum(self._sizes[root] for root in new_groups)
             if size <= room:
                 groups |= new_groups
@@ -204,7 +219,7 @@ class Questions:
         """Return the keys of the chats in which the user says nothing but these messages.
 
         `join` passes the shared messages that would have made too large a group. A chat with no
-        other message asks only what other groups teach too.
+        other message has only questions that occur in other groups too.
         """
         self._database.execute("CREATE TABLE phrases (message BLOB PRIMARY KEY)")
         rows = [(key,) for key in message_keys]

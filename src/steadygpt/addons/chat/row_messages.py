@@ -166,6 +166,7 @@ def _in_order_of_calls(messages: list[Message]) -> list[Message]:
     Most templates write no ids, so the model can match a result to its call only by their order.
     """
     ordered: list[Message] = []
+    # The groups alternate between runs of tool results and runs of other messages.
     for are_results, group in groupby(messages, lambda message: "tool_call_id" in message):
         consecutive = list(group)
         preceding_calls = ordered[-1].get("tool_calls", ()) if ordered else ()

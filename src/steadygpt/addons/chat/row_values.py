@@ -48,7 +48,7 @@ def parsed(value: Any) -> Any:
     with suppress(*_PARSE_ERRORS):
         # NumPy prints a line end, and no comma, between the objects of an array.
         return ast.literal_eval(text.replace("}\n {", "}, {"))
-    return value
+    return value  # both parsers have failed, so it is only text that begins with a bracket
 
 
 def without_nulls(value: Any) -> Any:

@@ -28,7 +28,7 @@ _PROSE = re.compile(
 )
 _LONGEST_LABEL_CHARS = 2048  # a URL may be that long
 # An id, a URL or a file's name, like "wiki_17" or "My notes.txt", or mere punctuation.
-_NO_WORDS = re.compile(r"\S*[\d_/:]\S*|.*\.[a-zA-Z]\w{1,6}|\W*")
+_LABEL_LIKE = re.compile(r"\S*[\d_/:]\S*|.*\.[a-zA-Z]\w{1,6}|\W*")
 _FEWEST_SOURCES = 4  # with fewer distinct values, nothing shows that they are no labels
 
 
@@ -44,14 +44,14 @@ def refuse_text_in_source(label: str, rows: list[dict[str, Any]], ignored: Colle
     values = []
     for row in rows:
         values += [str(value) for name, value in row.items() if name.lower() == "source"]
-    distinct_texts = {value for value in values if not _NO_WORDS.fullmatch(value)}
+    distinct_texts = {value for value in values if not _LABEL_LIKE.fullmatch(value)}
     are_mostly_distinct = len(distinct_texts) > len(values) * 2 / 3
     if len(distinct_texts) >= _FEWEST_SOURCES and are_mostly_distinct:
         raise UserError(f"{label}: {no_place_for(['source'])}")
 
 
 def holds_prose(value: Any) -> bool:
-    """Tell whether a value, or anything in it, is text that is too long for a label."""
+    """Tell whether a value, or anything in it, reads as prose or is too long for a label."""
     if isinstance(value, dict):
         return any(map(holds_prose, value.values()))
     if isinstance(value, list):

@@ -38,7 +38,12 @@ class Cuts:
 
 
 def examples_in(mask: TokenChain, length: int) -> tuple[Indices, Cuts]:
-    """Lay out a source in windows of `length`. A chat ends with its last answer that fits."""
+    """Lay out a source in windows of `length`. A chat ends with its last answer that fits.
+
+    Return the layout, (windows, sides, 2) with each window's start and number of tokens, and the
+    counts of the chats that did not fit.
+    """
+    # Where each example begins, the mask's value there, and where each scored answer ends.
     starts, kinds, _, answer_ends = bounds_in(mask)
     sizes = np.diff(starts, append=len(mask))
     # Each example's tokens through its last answer, and through the last answer that fits a window.

@@ -95,6 +95,7 @@ class HubDataset(Dataset):
         left_out[NOT_NEEDED] = len(unneeded)
         copies = self._download([path for path in sets if path not in unneeded])
         left_out_counts = {reason: count for reason, count in left_out.items() if count > 0}
+        # `inside` is the URL's path within the dataset, and `copies` is keyed by such paths.
         names_one_file = self._address.inside in copies
         source = FetchedFiles(
             self._url,
@@ -133,6 +134,7 @@ class HubDataset(Dataset):
         # Drop the files that `data.exclude` matches. Also drop the dataset's own validation or test
         # files if the user gives that set in `data.val_path` or `data.test_path`.
         skipping = Skipping(Path(), _exclude_patterns(settings), git=None)
+        # A URL that is itself the user's validation or test set keeps its files.
         stated_parts = [] if part else settings.part_of_each_source
         for path, role in list(sets.items()):
             if role in stated_parts:
@@ -161,7 +163,10 @@ class HubDataset(Dataset):
         return False
 
     def _unneeded_shards(self, sets: dict[str, Part], settings: TextSettings) -> set[str]:
-        """Return the training files that a sample of `data.max_train_bytes` can do without."""
+        """Return the training files that a sample of `data.max_train_bytes` can do without.
+
+        `sets` maps each file's path to "train", "val" or "test".
+        """
         training = [path for path, role in sets.items() if role == "train"]
         if not settings.max_train_bytes or len(training) < 2:
             return set()

@@ -124,6 +124,7 @@ def _as_list(value: Any) -> list[Any]:
 def _named_files(paths: list[str], address: Address) -> list[str]:
     """Return those of the repository's `paths` that the URL names as a folder, file or glob."""
     in_folder = [path for path in paths if path.startswith(f"{address.inside}/")]
+    # Take the path for a folder first, and otherwise for a file or a glob.
     files = _data_among(in_folder) or _matching(paths, address.inside)
     if not files:
         top_names = list(dict.fromkeys(path.split("/")[0] for path in paths if path[0] != "."))
@@ -179,6 +180,7 @@ def _split_named_by(path: str) -> str:
     shard = _SHARD.fullmatch(path)
     if shard:
         return shard["split"]
+    # The outermost name with such a word decides. Within a name, test wins over the others.
     for name in path.split("/"):
         words = set(re.split(r"[-._ 0-9]", name.lower()))
         for split, split_words in _WORDS_OF_SPLITS.items():

@@ -20,6 +20,7 @@ def roles_of(splits: list[str], address: Address, part: Part | None) -> dict[str
     `part` is the set that the whole source is named for, as by `data.val_path`. With None, for
     `data.path`, the dataset's held-out splits come along with its training split.
     """
+    # `UNNAMED` stands for the files whose names tell no split, and those are never chosen.
     splits = [split for split in splits if split != UNNAMED]
     chosen = _stated_splits(splits, address) or _likely_splits(splits, address, part)
     roles: dict[str, Part] = dict.fromkeys(chosen, part or "train")

@@ -68,7 +68,7 @@ def _count_text(
     text_bytes = 0
     with suppress(NotText):  # raised for a file that is not text, like an archive
         file_format = inspect_file(file, label, settings, kind, _ignore_note)
-        pieces = file_format.documents(file, label, _ignore_note, None)
+        pieces = file_format.documents(file, label, _ignore_note, None)  # None selects all rows
         for piece in filter(None, pieces):  # skips the marker between documents
             text_bytes += len(piece.encode())
             if text_bytes >= enough_bytes:

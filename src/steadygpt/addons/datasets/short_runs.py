@@ -40,6 +40,7 @@ def limit_text(request: "Request") -> None:
     most_bytes = max(FEWEST_BYTES, BYTES_PER_TOKEN * _most_tokens(request))
     paths = tuple(map(str, as_list(config.data.path)))
     for url in filter(is_dataset, paths):
+        # A new run has no stored revisions, hence (). The result has each file's bytes.
         sizes = HubDataset(url, ()).file_sizes(TextSettings(paths), part=None)
         if sum(sizes.values()) > most_bytes:
             config[key] = most_bytes

@@ -110,7 +110,7 @@ class _Unpacking:
         packed = path.rename(self._top.with_name(f"packed_{depth}"))
         try:
             self.unpack(packed, path, depth)
-        except NotText as error:
+        except NotText as error:  # damaged or locked. `PastLimit` still refuses the outer archive
             shutil.rmtree(path)
             self._skip(path, error.kind)
         packed.unlink()
@@ -126,7 +126,7 @@ class _Unpacking:
                 raise limits.locked(self._label, "archive")
             for member in members:
                 path = self._path_in(folder, member.filename)
-                unix_mode = member.external_attr >> 16
+                unix_mode = member.external_attr >> 16  # zip keeps it in the upper 16 bits
                 if stat.S_ISLNK(unix_mode):
                     self._skip(path, _LINK)
                     continue
@@ -152,6 +152,7 @@ class _Unpacking:
                     self._skip(self._path_in(folder, member.name), _LINK)
 
             # `tarfile` takes a broken or missing header for the end. A true end is all zeros.
+            # So the archive is damaged if nothing follows, or if anything but zeros follows.
             rest = stream.read(_MOST_HEADER_BYTES)
             if not rest or rest.strip(b"\0"):
                 raise tarfile.ReadError
@@ -193,6 +194,7 @@ class _Unpacking:
 
 
 def _is_folder(member: zipfile.ZipInfo) -> bool:
+    """Tell whether a zip's entry is a folder. Zips from Windows may use a backslash."""
     return not member.filename or member.filename.endswith(("/", "\\"))
 
 

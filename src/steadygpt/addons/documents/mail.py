@@ -27,7 +27,7 @@ _SUCCESSORS = {"iso-8859-1": "cp1252", "gb2312": "gb18030", "ks_c_5601-1987": "c
 
 
 def read(file: FileToOpen) -> Documents:
-    """Yield what the sender of each mail wrote, as one document.
+    """Yield what the sender of each mail wrote, as one document: a list with one text block.
 
     A mail without such text gives an empty document, so that the data card counts it as dropped.
     """
@@ -52,13 +52,13 @@ def _raw_mails(file: FileToOpen) -> Iterator[bytes]:
         # But an editor may have saved the whole file as UTF-16.
         is_saved_as_utf16 = is_utf16(opened.read(2))
         opened.seek(0)
-        text = io.TextIOWrapper(opened, "utf-16" if is_saved_as_utf16 else "latin-1", "replace")
-        for mail in _mails_in(text, file.label):
+        mailbox = io.TextIOWrapper(opened, "utf-16" if is_saved_as_utf16 else "latin-1", "replace")
+        for mail in _mails_in(mailbox, file.label):
             mended = _with_whole_headers(_without_apples_frame(mail.lstrip("\n ")))
             yield mended.encode("utf-8" if is_saved_as_utf16 else "latin-1")
 
 
-def _mails_in(text: TextIO, label: str) -> Iterator[str]:
+def _mails_in(mailbox: TextIO, label: str) -> Iterator[str]:
     """Yield each mail of a mailbox, without the line that separates it from the one before.
 
     A separator is a line like "From ann@example.org Mon Jun  1 09:00:00 2020" with a header below
@@ -66,10 +66,13 @@ def _mails_in(text: TextIO, label: str) -> Iterator[str]:
     "From".
     """
     most_bytes = limits.MOST_DOCUMENT_BYTES
-    lines = iter(lambda: text.readline(most_bytes + 1), "")
+    # Read lines until `readline` returns "" at the file's end. The limit keeps an endless line
+    # from filling the memory.
+    lines = iter(lambda: mailbox.readline(most_bytes + 1), "")
     first_line = next(lines, "").removeprefix("\xef\xbb\xbf")  # UTF-8's byte order mark
     mail = io.StringIO()
     has_content = False  # the separator at the top of the file has no mail before it
+    # The closing "" gives the last line a `next_line` too.
     for line, next_line in pairwise(chain([first_line], lines, [""])):
         is_separator = MAIL_SEPARATOR.match(line) and HEADER_NAME.match(next_line)
         if is_separator:
@@ -127,9 +130,9 @@ def _texts_in(part: Message, file: FileToOpen) -> list[str]:
     if content_type == "text/plain":
         return [_plain_text(part, file)]
     if content_type == "text/html":
-        text = io.StringIO()
-        _MailText(file.label, text).read(io.StringIO(_decoded(part, file)))
-        return [text.getvalue()]
+        output = io.StringIO()
+        _MailText(file.label, output).read(io.StringIO(_decoded(part, file)))
+        return [output.getvalue()]
     if part.get_content_maintype() != "multipart":
         return []
     # It claims to have parts, but `email` has found no boundary between them.
@@ -138,7 +141,7 @@ def _texts_in(part: Message, file: FileToOpen) -> list[str]:
         return []
 
     children = cast(list[Message], part.get_payload())
-    if content_type == "multipart/mixed":
+    if content_type == "multipart/mixed":  # all its parts are shown, one after another
         return list(chain.from_iterable(_texts_in(child, file) for child in children))
     # Any other multipart holds a single body, in several forms or beside its pictures or signature.
     # So the first child with any text is the body.
@@ -163,7 +166,7 @@ def _decoded(part: Message, file: FileToOpen) -> str:
     The order is UTF-8, the encoding that the part declares, `data.encoding`, and chardet's guess.
     """
     content = _content_of(part)
-    declared = part.get_content_charset("us-ascii")
+    declared = part.get_content_charset("us-ascii")  # the default, if the part declares none
     encodings = [_SUCCESSORS.get(declared, declared), file.encoding or "utf-8"]
     # For pure ASCII the declared encoding stays first. It may be ISO 2022, which spells Japanese
     # in ASCII bytes, and UTF-8 would accept those and leave them garbled.

@@ -21,7 +21,10 @@ _SOFT_HYPHEN = "\xad"  # shown only where a line breaks
 
 
 def read(file: FileToOpen) -> Documents:
-    """Yield the file as one document: its paragraphs, and then its footnotes."""
+    """Yield the file as one document, which is a list with a single text block.
+
+    The text has the file's paragraphs, and then its footnotes.
+    """
     document = _parse(file)
     paragraphs = list(_paragraphs(document.blocks))
     for footnote in document.notes:
@@ -41,7 +44,7 @@ def _parse(file: FileToOpen) -> anydoc.Document:
         # The original is always parsed first, since that checks the file and its limits.
         document = anydoc.to_document(content)
         # A .docx with hidden text or non-breaking hyphens is then amended, and parsed again.
-        amended = word.as_shown(content)
+        amended = word.as_shown(content)  # None if there is nothing to amend
         return anydoc.to_document(amended) if amended else document
     except anydoc.EncryptedError:
         raise locked(file.label) from None

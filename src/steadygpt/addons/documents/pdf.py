@@ -31,7 +31,7 @@ _SPELLING = str.maketrans(
 
 
 def read(file: FileToOpen) -> Documents:
-    """Yield the PDF as one document."""
+    """Yield the PDF as a single document, which is an iterator over its pages' texts."""
     yield _text_of(file)
 
 
@@ -40,7 +40,7 @@ def _text_of(file: FileToOpen) -> Iterator[str]:
     has_text = False
     has_lost_pages = False
     for text in _pages(file):
-        if text is None:
+        if text is None:  # the page is unreadable, while a blank page gives ""
             has_lost_pages = True
         elif text:
             has_text = True

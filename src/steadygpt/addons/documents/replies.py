@@ -89,11 +89,11 @@ def _above_unmarked_quotation(lines: list[str]) -> list[str]:
     while index < len(lines):
         line = lines[index]
         if _begins_headers(lines, index):
-            _drop_closing_rule(own_lines)
+            _drop_trailing_divider(own_lines)
             index = _index_after_headers(lines, index)
             if _is_quotation_next(lines, index):
                 continue
-            break
+            break  # all the rest is the earlier mail
         # With nothing above "On ... wrote:", the sender's own text must be below, so all is kept.
         is_introduction = _ENGLISH_INTRODUCTION.fullmatch(line) and any(map(str.strip, own_lines))
         if is_introduction and not _is_quotation_next(lines, index + 1):
@@ -103,8 +103,12 @@ def _above_unmarked_quotation(lines: list[str]) -> list[str]:
     return own_lines
 
 
-def _drop_closing_rule(own_lines: list[str]) -> None:
-    """Drop blank lines, and rules like "-----Original Message-----", from the end of the list."""
+def _drop_trailing_divider(own_lines: list[str]) -> None:
+    """Drop blank lines, and dividers like "-----Original Message-----", from the list's end.
+
+    The caller has just found a quoted mail's headers, and such lines above them belong to that
+    mail.
+    """
     while own_lines and (not own_lines[-1].strip() or _RULE.fullmatch(own_lines[-1])):
         own_lines.pop()
 

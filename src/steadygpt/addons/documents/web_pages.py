@@ -48,13 +48,19 @@ _GAPS = {
 
 
 def read(file: FileToOpen) -> Documents:
-    """Yield the page as one document. A long text waits in a temporary file."""
+    """Yield the page's visible text as a single document, which is an iterator of text blocks.
+
+    lxml pushes out the whole text in one call, so a temporary file holds the text until the caller
+    reads the blocks.
+    """
     encoding = find_encoding(file.path, file.label, file.encoding, file.note)
-    with SpooledTemporaryFile(BLOCK, "w+", encoding="utf-8", newline="") as text:
-        with open_text(file.path, file.label, encoding) as html:
-            PageText(file.label, text).read(html)
-        text.seek(0)
-        yield iter(lambda: text.read(BLOCK), "")
+    # This file stays in memory up to the size `BLOCK`, and moves to the disk beyond that.
+    with SpooledTemporaryFile(BLOCK, "w+", encoding="utf-8", newline="") as text_file:
+        with open_text(file.path, file.label, encoding) as html_file:
+            PageText(file.label, text_file).read(html_file)  # writes the text into `text_file`
+        text_file.seek(0)
+        # This iterator reads one block after another, until a read returns "" at the file's end.
+        yield iter(lambda: text_file.read(BLOCK), "")
 
 
 class _Context(NamedTuple):
@@ -76,7 +82,8 @@ class PageText:
         self._has_text = False
 
     def read(self, html: IO[str]) -> None:
-        """Parse a page. Its encoding is settled, whatever a <meta> tag in it may say."""
+        """Parse a page, and write its text to `output` as lxml calls this object's methods."""
+        # The HTML is already decoded. lxml gets it as UTF-8, and must ignore any <meta> charset.
         parser = etree.HTMLParser(target=self, encoding="utf-8", huge_tree=True)
         etree.parse(_InUtf8(html), parser)
 
@@ -92,6 +99,7 @@ class PageText:
             is_in_section=outer.is_in_section or tag in _SECTIONS,
         )
         self._open_elements.append(context)
+        # A left-out element still separates the texts around it, but the elements inside it do not.
         if outer.is_left_out:
             return
         if tag == "br":
@@ -139,7 +147,10 @@ class PageText:
         return is_hidden or has_hiding_style or attributes.get("role") in _ROLES_AROUND_TEXT
 
     def widen_gap(self, gap: str) -> None:
-        """Have at least this gap written before the next text. Gaps that meet do not add up."""
+        """Make the white space that is due before the next text at least as wide as `gap`.
+
+        Gaps do not add up: a space followed by a line end gives only the line end.
+        """
         if gap:
             self._gap = max(self._gap, gap, key=_GAPS_BY_WIDTH.index)
 
