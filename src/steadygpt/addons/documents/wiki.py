@@ -23,10 +23,11 @@ def read(file: FileToOpen) -> Documents:
     encoding = find_encoding(file.path, file.label, file.encoding, file.note)
     with open_text(file.path, file.label, encoding) as dump:
         for article in _articles(dump):
+            # `unescape` decodes &amp;, &lt; and &gt; by itself, and any other entity if told.
             text = unescape(article, {"&quot;": '"'})
             text = _LINE_BREAK.sub("\n", _LEFTOVER_TAGS.sub("", text)).strip()
             if text:
-                yield [text + "\n"]
+                yield [text + "\n"]  # a document is an iterable of text blocks, here just one
 
 
 def _articles(dump: TextIO) -> Iterator[str]:
@@ -37,7 +38,7 @@ def _articles(dump: TextIO) -> Iterator[str]:
     """
     lines: list[str] = []
     for raw_line in dump:
-        line = raw_line.lstrip("\ufeff")
+        line = raw_line.lstrip("\ufeff")  # a byte order mark would hide a <doc> after it
         opening = ARTICLE_START.match(line)
         if opening:
             yield "".join(lines)

@@ -128,7 +128,8 @@ class Bundle:
             self.take(cls.__module__, cls.__name__)
         while self._to_follow:
             module, statement = self._to_follow.pop()
-            _Rewriter(self, module, statement).visit(statement)  # which may queue more
+            # Rewrite the statement in place, and take the names it uses, which may queue more.
+            _Rewriter(self, module, statement).visit(statement)
 
     @property
     def files(self) -> dict[str, str]:
@@ -138,7 +139,7 @@ class Bundle:
 
     def _source_of(self, module: str) -> str:
         """Return a module's copy: its imports, and then its statements in their original order."""
-        # An import from `__future__` must come first.
+        # An import from `__future__` must come first. Its key is False, which sorts before True.
         imports = sorted(self._imports[module], key=lambda line: "__future__" not in line)
         copied = self._copied[module]
         body = [ast.unparse(copied[index]) for index in sorted(copied)]

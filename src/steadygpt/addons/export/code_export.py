@@ -80,6 +80,7 @@ def write_with_code(
 def _exportable_class(checkpoint: Checkpoint, class_name: str) -> type:
     """Import the network's class. Refuse a LightningModule, and anything that is no class."""
     network_class = class_for(checkpoint, class_name)
+    # A `training_step` marks a LightningModule.
     if hasattr(network_class, "training_step") or not isinstance(network_class, type):
         raise UserError(
             f"{class_name} cannot be exported, since it needs steadygpt. Give --network the class "
@@ -118,6 +119,7 @@ def _config(
     context_length: int,
 ) -> dict[str, Any]:
     """Return the entries of `config.json` by which transformers finds and builds the network."""
+    # A subclass of the GPT is built from an `Architecture`, and any other class from two sizes.
     if takes_shape(network_class):
         shape = asdict(checkpoint.base_architecture)
     else:
@@ -141,10 +143,11 @@ def _config(
 
 def _write_code(network_class: type, folder: Path) -> set[str]:
     """Write the folder's Python files, and return the libraries that the network imports."""
+    # A subclass of the GPT is built from an `Architecture`, so that class is exported too.
     classes = [network_class, Architecture] if takes_shape(network_class) else [network_class]
-    bundle = Bundle(*classes)
+    bundle = Bundle(*classes)  # the source that these classes need
     _refuse_keys(network_class, bundle)
-    bundled = bundle.files
+    bundled = bundle.files  # source text by module name
     sources = bundled | {
         _BUILDER: _builder_source(network_class, classes),
         _MODELING: _modeling_source(sorted(bundled)),
@@ -223,9 +226,10 @@ def _shared_tensors(network: nn.Module) -> dict[str, str]:
 def _write_weights(network: nn.Module, folder: Path, dtype: WeightType) -> Weights:
     """Write the network's tensors, with a shared one only once and the buffers unrounded.
 
-    Return them as they are read back, under every name that the network has for them.
+    Return them as they are read back, under every name that the network has for them. In the file,
+    each name begins with `_PREFIX`.
     """
-    shared = _shared_tensors(network)
+    shared = _shared_tensors(network)  # from each alias of a tensor to the name that is stored
     tensors = {_PREFIX + name: tensor.detach() for name, tensor in _all_tensors(network).items()}
     distinct = {name: tensor for name, tensor in tensors.items() if name not in shared}
     buffers = {_PREFIX + name for name, _ in network.named_buffers()}  # like RoPE's table

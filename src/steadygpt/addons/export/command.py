@@ -160,15 +160,16 @@ def _form_for(format: Format, stored: StoredModel, network: str | None) -> _Form
     `network` is the user's class, from `--network`. If a class of transformers gives the same
     logits, the model is written for that class. Otherwise the export includes the user's code.
     """
+    # A model that is no GPT is exported only unchanged, and without --network.
     if stored.family and (network or is_own(stored)):
-        require_own(stored)  # raises if --network was given for an unchanged model
+        require_own(stored)  # unchanged model: raises a refusal of the needless --network
         raise UserError(
             f"{stored.name} holds a {stored.family.name} model that your own module has changed, "
             "and transformers would not compute that. Run it with generate and --network."
         )
     if not network:
         return _Form(stored)
-    stock = as_stock(stored, network)
+    stock = as_stock(stored, network)  # None if no class of transformers gives the same logits
     if stock is None:
         if format != "hf":
             raise UserError(f"{network} cannot be exported as {format.upper()}. Use --format hf.")
@@ -189,7 +190,7 @@ def _write(format: Format, form: _Form, scratch: Path, scorer: Scorer, target: P
 
         return write_adapter(form.model, scratch, scorer, target.name)
     if form.own_class:
-        checkpoint = require_own(form.model)
+        checkpoint = require_own(form.model)  # the same model, typed as a `Checkpoint`
         return write_with_code(checkpoint, form.own_class, scratch, scorer, target.name)
     if form.model.family:
         return write_family(form.model, form.model.family, scratch, scorer, target.name)

@@ -64,7 +64,7 @@ def check_target(target: Path, typed_output: str, is_folder: bool, overwrite: bo
         raise refusal("is a file, and this format is a folder")
     if not is_folder and target.is_dir():
         raise refusal("is a folder, and this format is a file")
-    if not is_folder and not _is_gguf_or_empty(target):
+    if not is_folder and not _is_gguf_or_empty(target):  # GGUF is the only format that is a file
         raise refusal("is not an earlier export, and --overwrite replaces nothing else")
     is_empty_folder = is_folder and not any(target.iterdir())
     if not (overwrite or is_empty_folder):
@@ -128,7 +128,7 @@ def scratch_beside(target: Path, typed_output: str) -> Iterator[Path]:
 
 
 def put_file(new: Path, target: Path) -> None:
-    """Write a new GGUF file's hash into its mark, and move the file to the target.
+    """Write a new GGUF file's hash over the placeholder in its header, and move it to the target.
 
     A file that is there is replaced if it is an unedited export, and otherwise set aside.
     """
@@ -156,7 +156,10 @@ def _may_replace_gguf(file: Path) -> bool:
 
 
 def _digest_offset(file: Path) -> int:
-    """Return the byte offset at which a GGUF export stores its own hash, under `GGUF_MARK`."""
+    """Return the byte offset at which a GGUF export stores its own hash, under `GGUF_MARK`.
+
+    For a file without that key the offset means nothing, and the hash then fails to match.
+    """
     key_start = _header(file).find(GGUF_MARK.encode())
     key_end = key_start + len(GGUF_MARK)
     return key_end + _TYPE_AND_LENGTH_BYTES
@@ -199,7 +202,7 @@ def _is_unedited_text(file: Path) -> bool:
     if not file.is_file():
         return False
     content = file.read_bytes()
-    hash_line_bytes = len(_hash_line(b""))
+    hash_line_bytes = len(_hash_line(b""))  # the same for any body
     body = content[:-hash_line_bytes]
     return content == body + _hash_line(body)
 
@@ -238,14 +241,14 @@ def _replace_model(new: Path, new_names: list[str], target: Path) -> None:
     """
     # The folder has a temporary name during the change, so that nothing loads a mix of files.
     renamed_target = _temporary_name(target)
-    moves = []
+    moves = []  # (source, destination), in the order in which they are made
     if target.exists():
         old = target
         moves.append((target, renamed_target))
     else:
         old = renamed_target  # a killed export has already renamed the folder
 
-    # An earlier export's files go into the scratch folder, and are removed with that.
+    # An earlier export's files go into `new`, the scratch folder, which is deleted afterwards.
     exported = _unedited_exported_files(old)
     moves += [(renamed_target / name, new / "replaced" / name) for name in sorted(exported)]
 

@@ -91,11 +91,13 @@ class Scorer:
         """Score the written weights, and return the sentences for the README and the terminal.
 
         `trained` are the weights before rounding, and `written` are those read back from the
-        export. If rounding has undone most of a fine-tune, refuse the type.
+        export. `losses_with(weights)` gives a function from a batch to its tokens' losses. If
+        rounding has undone most of a fine-tune, refuse the type.
         """
         if not isinstance(self.stored, Checkpoint):
             return ["This export was not scored, since the model has no held-out text."]
         is_rounded = self.dtype != "f32"
+        # The weights that a fine-tune began with. None too if there are none, or they are gone.
         base = weights_before_tuning(self.stored, trained) if is_rounded else None
         sentences = ["This export was not scored, since its validation set was not at hand."]
         kept_share = None  # the share of the fine-tuning's effect that survives the rounding
@@ -174,7 +176,7 @@ class _Sample:
         # `MOST_TOKENS` windows are always enough.
         window_count = len(self.windows)
         places = np.arange(min(window_count, MOST_TOKENS))
-        order = shuffled(places, window_count, seed=0).tolist()
+        order = shuffled(places, window_count, seed=0).tolist()  # the window at each place
 
         batch_size = max(1, TOKENS_PER_BATCH // self.windows.context_length)
         drawn_tokens = 0

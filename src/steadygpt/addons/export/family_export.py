@@ -68,6 +68,7 @@ def _save(network: FamilyNetwork, folder: Path, dtype: WeightType) -> None:
     model.generation_config = transformers.GenerationConfig()
     with hf_models.quiet_and_offline():
         model.save_pretrained(folder)
+    # safetensors makes files that only their owner can read, so give them the usual permissions.
     for file in folder.glob("*.safetensors"):
         hf_export.share_like_its_neighbours(file)
 
@@ -75,7 +76,8 @@ def _save(network: FamilyNetwork, folder: Path, dtype: WeightType) -> None:
 def _read_weights(config: hf_models.Config, folder: Path) -> Weights:
     """Have transformers read the saved weights, and return them by the network's names.
 
-    The names in the files may differ from those in memory, and only transformers maps them.
+    The names in the files may differ from those in memory, and only transformers maps them. Our
+    network holds transformers' model as `model`, so its names begin with "model.".
     """
     tensors: Weights = {}
     for file in folder.glob("*.safetensors"):

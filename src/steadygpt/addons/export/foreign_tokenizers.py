@@ -88,20 +88,21 @@ def check_added_tokens_for_llama_cpp(added_tokens: list[dict[str, Any]]) -> None
     for added in added_tokens:
         options = [name for name in ("single_word", "lstrip", "rstrip") if added.get(name)]
         if options:
-            raise _other_ids(f"the added token {added['content']!r} has {' and '.join(options)}")
+            raise _refusal(f"the added token {added['content']!r} has {' and '.join(options)}")
 
-    # Two may overlap, as "New York" and "York Minster" do in "New York Minster". The tokenizer then
-    # takes the first, and llama.cpp the longer. So look for a second token that begins with the
-    # last words of a first, and is at least as long.
+    # Two tokens may overlap, as "New York" and "York Minster" do in "New York Minster". The
+    # tokenizer then takes the earlier token, and llama.cpp the longer. So look for a `second` token
+    # that begins with the last words of a `first` token, and is at least as long.
     texts = sorted(added["content"] for added in added_tokens)
     for first in texts:
         for word in _LATER_WORD.finditer(first):
             last_words = first[word.start() :]
             for second in _longer_texts_beginning_with(last_words, texts):
                 is_as_long = len(second.encode()) >= len(first.encode())
-                # Of two that begin at the same place, both programs take the longer.
+                # If `second` also begins with all of `first`, as "ha ha ha" does with "ha ha", the
+                # two begin at the same place. Both programs then take the longer.
                 if is_as_long and not second.startswith(first):
-                    raise _other_ids(f"the added tokens {first!r} and {second!r} can overlap")
+                    raise _refusal(f"the added tokens {first!r} and {second!r} can overlap")
 
 
 def _longer_texts_beginning_with(prefix: str, sorted_texts: list[str]) -> list[str]:
@@ -113,7 +114,7 @@ def _longer_texts_beginning_with(prefix: str, sorted_texts: list[str]) -> list[s
     return sorted_texts[start:end]
 
 
-def _other_ids(cause: str) -> UserError:
+def _refusal(cause: str) -> UserError:
     """Return the refusal of a tokenizer whose added tokens llama.cpp would read otherwise."""
     return UserError(
         f"GGUF cannot express this model's tokenizer: {cause}, so llama.cpp would read text as "

@@ -75,6 +75,7 @@ def write_gguf(stored: StoredModel, path: Path, scorer: Scorer, title: str) -> l
     check_tensors(rounded.items(), tensors, scorer.dtype)
 
     # The score goes into the header, so the rounded tensors are scored before they are written.
+    # Scoring needs them under our names, which are reached by way of transformers' names.
     by_hf_name = {hf_name: rounded[gguf_name] for hf_name, gguf_name in gguf_names.items()}
     written = from_transformers(by_hf_name, shape, keep_layout=_has_our_layout(shape))
     # GGUF drops the rows that pad the vocabulary, so cut the trained weights to match.
@@ -120,7 +121,7 @@ def _as_gguf_tensors(stored: StoredModel, trained: Weights) -> tuple[dict[str, s
     shape = stored.architecture
     weights = to_transformers(trained, shape)
     check_logits(stored, to_config(shape), weights)
-    if _has_our_layout(shape):
+    if _has_our_layout(shape):  # convert again, this time changing only the names
         weights = to_transformers(trained, shape, keep_layout=True)
 
     tensors = {}
@@ -193,7 +194,7 @@ def _add_shape(writer: gguf.GGUFWriter, shape: Architecture) -> None:
     writer.add_block_count(shape.n_layers)
     writer.add_feed_forward_length(shape.hidden_dim)
     writer.add_head_count(shape.n_heads)
-    if not shape.modern:
+    if not shape.modern:  # like GPT-2, with no RoPE and no grouped heads
         writer.add_layer_norm_eps(shape.norm_eps)
         return
     writer.add_head_count_kv(shape.kv_heads)

@@ -49,16 +49,19 @@ def go_template(tokenizer: Tokenizer) -> str:
     A gap is the fixed text that the model's template puts between two messages. In the Go template,
     `$first` is the role of the first message written, and `$last` the role of the latest one.
     """
+    # The four gaps lie before the chat, before the answer, before the next question, and after it.
     _, to_answer, to_user, ending = _gaps_in(tokenizer, ["user", "assistant", "user"])
     gaps = _Gaps(
         between={("user", "assistant"): to_answer, ("assistant", "user"): to_user},
         at_end={"user": ending},
     )
-    calls = _calls_if_expressible(tokenizer, gaps)  # also adds the gaps around tool results
-    heads = _heads(tokenizer, has_tools=bool(calls))
+    # The Go code for tool calls, or "" without tools. This also adds to `gaps`, for tool results.
+    calls = _calls_if_expressible(tokenizer, gaps)
+    heads = _heads(tokenizer, has_tools=bool(calls))  # Go code for a chat's start, by first role
 
     # Find the first message with which the model's template can open, and write what precedes it.
     template = _action('$first := ""') + _action('$last := ""')
+    # In Go, `eq x a b` means x == a or x == b.
     may_open = "eq .Role " + " ".join(f'"{role}"' for role in heads)
     note_first = _if(f"and (not $first) ({may_open})", _action("$first = .Role"))
     template += _for_each(".Messages", note_first)
@@ -82,8 +85,10 @@ def go_template(tokenizer: Tokenizer) -> str:
 def _gaps_in(tokenizer: Tokenizer, chat: list[Any], **variables: Any) -> list[str]:
     """Render a chat of stand-ins, and return the text before, between and after them.
 
-    An entry of `chat` is a role, or `_TWO_CALLS`. `variables` go to the model's template, and their
-    `tools` is a list of `_TOOL`. Raise a `UserError` if the template does not take such a chat.
+    A stand-in is a nonsense text that takes the place of a message's content, a tool, or a call's
+    name or arguments. An entry of `chat` is a role, or `_TWO_CALLS`, an answer with two tool calls.
+    `variables` go to the model's template, and their `tools` is a list of `_TOOL`. Raise a
+    `UserError` if the template does not take such a chat.
     """
     messages = []
     stand_in_count = len(variables.get("tools", ()))
@@ -96,7 +101,7 @@ def _gaps_in(tokenizer: Tokenizer, chat: list[Any], **variables: Any) -> list[st
             stand_in_count += 1
 
     text = render(tokenizer, messages, day=tokenizer.conventions.chat_date, **variables)
-    text = text.removeprefix(tokenizer.decode(tokenizer.opening))  # Ollama adds it
+    text = text.removeprefix(tokenizer.decode(tokenizer.opening))  # Ollama adds any BOS itself
     gaps = _STAND_IN.split(text)
     if len(gaps) != stand_in_count + 1:  # the template has dropped, repeated or rewritten one
         raise UserError("Ollama cannot express this model's chat template.")
@@ -126,8 +131,8 @@ def _head(tokenizer: Tokenizer, role: str, has_tools: bool) -> str:
 
     The code chooses among variants of that text: plain, with a system message, and with tools.
     """
-    chat = _OPENINGS[role]
-    head = _literal(_gaps_in(tokenizer, chat)[0])
+    chat = _OPENINGS[role]  # the roles of a short chat that opens with this role
+    head = _literal(_gaps_in(tokenizer, chat)[0])  # gap 0 is the text before the first message
     with suppress(UserError):  # `_gaps_in` raises if the template takes no system message
         before_system, after_system, *_ = _gaps_in(tokenizer, ["system", *chat])
         head = _if(".System", _system_message(before_system, after_system), otherwise=head)
@@ -139,7 +144,7 @@ def _head(tokenizer: Tokenizer, role: str, has_tools: bool) -> str:
 def _head_with_tools(tokenizer: Tokenizer, role: str) -> str:
     """Return the Go for the head of a chat that opens with this role and offers some tools."""
     chat = _OPENINGS[role]
-    tools = [_TOOL, _TOOL]
+    tools = [_TOOL, _TOOL]  # two, to see what the template puts between tools
     before_tools, between_tools, after_tools, *_ = _gaps_in(tokenizer, chat, tools=tools)
     # `$n` is the tool's index, so the separator goes before each tool but the first.
     one_tool = _if("$n", _literal(between_tools)) + _action("json $tool")
@@ -213,6 +218,7 @@ def _calls(tokenizer: Tokenizer, gaps: _Gaps) -> str:
     gaps.between["tool", "assistant"] = to_answer
     gaps.at_end["tool"] = ending_after_result
     with suppress(UserError):  # the template may want an answer after each result
+        # The last gap follows the user's text, so the one before it lies between result and user.
         gaps.between["tool", "user"] = _gaps_in(tokenizer, [*chat_with_result, "user"])[-2]
 
     # `call_opening` stays plain text, not a `_literal`, because Ollama reads it from the template

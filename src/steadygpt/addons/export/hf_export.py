@@ -45,7 +45,7 @@ def write_hf(
     shape = stored.architecture
     trained = stored.weights
     generation = generation_config(stored, shape.vocab_size, shape.context_length)
-    family, weights = _family_and_weights(stored, trained)
+    family, weights = _family_and_weights(stored, trained)  # may add biases of zero
 
     # The config is checked as it is read back from its file.
     config = to_config(shape, family, activation) | start_and_end_ids(generation)

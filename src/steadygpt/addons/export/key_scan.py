@@ -84,7 +84,10 @@ def _holds_key(detectors: list[BasePlugin], name: str, text: str) -> bool:
 
 
 def _is_harmless(detector: BasePlugin, value: str) -> bool:
-    """Tell whether what the detector has found is an alphabet, a placeholder or a name."""
+    """Tell whether what the detector has found is an alphabet, a placeholder or a name.
+
+    An alphabet is a sequence like "abcdefgh", and a placeholder is a template like "{secret}".
+    """
     if isinstance(detector, Base64HighEntropyString) and _reads_as_name(value):
         return True
     return is_sequential_string(value) or is_templated_secret(value)
@@ -118,7 +121,7 @@ def _named_strings(body: list[ast.stmt]) -> Iterator[tuple[str, ast.Constant]]:
             continue
         words = sorted(_words_in(node), key=_position)
         for previous, word in pairwise([None, *words]):
-            if isinstance(word, ast.Constant):
+            if isinstance(word, ast.Constant):  # a string, since `_words_in` yields no numbers
                 yield _as_variable(_text_of(previous)), word
 
 

@@ -88,7 +88,7 @@ def _origin_from_hub(name: str) -> Origin:
     """
     hub_name = BARE_NAMES.get(name, name)  # "gpt2" gets its owner
     card = None
-    with suppress(UserError):
+    with suppress(UserError):  # the hub is out of reach, or the model has no card
         card = hub.fetch(name, "README.md", remedy="", retries=False)
     header = _header_of(card) if card else {}
     return Origin(hub_name, _licence_in(header, hub_name), is_direct=True)
@@ -105,7 +105,7 @@ def _origin_from_folder(folder: Path) -> Origin:
     is_export = (folder / EXPORT_MANIFEST).exists()
     names_hub_model = is_export and isinstance(stated_base, str) and is_hub_name(stated_base)
     hub_name = stated_base if names_hub_model else None
-    return Origin(hub_name, _licence_in(header, None), is_direct=False)
+    return Origin(hub_name, _licence_in(header, hub_name=None), is_direct=False)
 
 
 def _header_of(card: Path) -> dict[str, Any]:
@@ -140,6 +140,9 @@ def _licence_in(header: dict[str, Any], hub_name: str | None) -> Licence:
 
 
 def _names_licences(value: object) -> bool:
-    """Tell whether a header's value is the name of a licence, or a list of such names."""
+    """Tell whether a header's value is the name of a licence, or a list of such names.
+
+    An empty list is neither.
+    """
     names = value if isinstance(value, list) and value else [value]
     return all(isinstance(name, str) and _LICENCE_NAME.fullmatch(name) for name in names)

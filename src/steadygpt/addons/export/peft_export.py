@@ -202,7 +202,7 @@ def _checked_base(
         return _PublishedBase(None, _LOAD_THE_BASE)
     base = _open_base(name, checkpoint, frozen)
     vocab_size = _shape_of(checkpoint).vocab_size
-    new_tokens = range(_shape_of(base).vocab_size, vocab_size)
+    new_tokens = range(_shape_of(base).vocab_size, vocab_size)  # the ids that the base lacks
     if not set(new_tokens).issubset(lora.tokens):
         raise UserError(
             "The run has tokens that its base lacks and that model.lora_tokens does not list, "
@@ -224,7 +224,7 @@ def _published(name: str, base: StoredModel) -> _PublishedBase:
     named without its folders, which are private.
     """
     published = Place(name).published
-    if isinstance(base, Checkpoint):
+    if isinstance(base, Checkpoint):  # a run of ours, which PEFT cannot load until it is exported
         return _PublishedBase(published, f"Export {Place(name)} with --format hf. {_LOAD_THE_BASE}")
     if not base.path.is_dir():  # it is on the hub, where PEFT finds it
         return _PublishedBase(name, None)
@@ -244,6 +244,7 @@ def _open_base(name: str, checkpoint: Checkpoint, frozen: Weights) -> StoredMode
     """
     fault = "has changed since the run began"  # for the refusal, unless opening the base fails
     details = ""
+    # The local paths that may be the base. Without any, the name may be a run's or a hub model's.
     places = [str(path) for path in base_paths(checkpoint)] or [name]
     for place in places:
         try:
@@ -279,6 +280,7 @@ def _computes_alike(base_shape: Shape, run_shape: Shape) -> bool:
         return _normalized_config(base_shape) == _normalized_config(run_shape)
     if isinstance(base_shape, Family) or isinstance(run_shape, Family):
         return False
+    # Give the base what a run may change. `max` lets the vocabulary grow, but not shrink.
     as_trained = replace(
         base_shape,
         dropout=run_shape.dropout,

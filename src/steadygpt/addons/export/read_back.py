@@ -28,7 +28,7 @@ def check_logits(stored: StoredModel, config: dict[str, Any], weights: Weights) 
     with suppress(UserError):
         forward = in_transformers.forward_of_model(in_transformers.build(config, weights))
         if not stored.probe or stored.probe.accepts(forward):
-            return
+            return  # nothing to compare with, or the same logits
     raise UserError(
         f"{stored.path} cannot be exported: as a {config['model_type']} model it does not give "
         "the logits that it was trained to, as happens when the network's source was edited. "
@@ -40,7 +40,10 @@ def check_logits(stored: StoredModel, config: dict[str, Any], weights: Weights) 
 def check_tensors(
     written: Iterable[tuple[str, Tensor]], exact: dict[str, Tensor], dtype: WeightType
 ) -> None:
-    """Raise unless each of the `exact` tensors was written, up to the rounding of `dtype`."""
+    """Raise unless each of the `exact` tensors was written, up to the rounding of `dtype`.
+
+    `written` gives (name, tensor) as read back from the export.
+    """
     unconfirmed = dict(exact)
     for name, tensor in written:
         if name not in unconfirmed or not _matches(name, tensor, unconfirmed[name], dtype):

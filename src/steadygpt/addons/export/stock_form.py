@@ -46,6 +46,7 @@ def as_stock(stored: StoredModel, network: Network) -> StockForm | None:
     shape = checkpoint.base_architecture
     our_entries = checkpoint.extras | {"architecture": asdict(shape)}
     stock = Checkpoint(checkpoint.path, checkpoint.contents | {OUR_KEY: our_entries})
+    # `to_config` defaults to the family's usual activation, so equal configs mean it is that one.
     is_usual = to_config(shape, activation=activation) == to_config(shape)
     return StockForm(stock, None if is_usual else activation)
 

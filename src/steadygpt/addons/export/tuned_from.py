@@ -55,7 +55,7 @@ def weights_before_tuning(checkpoint: Checkpoint, trained: Weights) -> Weights |
 
     What the base lacks, like a new layer or a new token's row, stays as it was trained.
     """
-    # A LoRA run has frozen its base, and holds it unchanged.
+    # A LoRA run's `stored_weights` are the unchanged base, with the adapters under other names.
     base = checkpoint.stored_weights if checkpoint.has_adapters else _base_weights(checkpoint)
     if base is None:
         return None
@@ -66,7 +66,8 @@ def weights_before_tuning(checkpoint: Checkpoint, trained: Weights) -> Weights |
         if before.shape == after.shape:
             weights[name] = before
         elif before.ndim == after.ndim and before.shape[1:] == after.shape[1:]:
-            # Only the count of rows differs, as with another vocabulary or context.
+            # Only the count of rows differs, as with another vocabulary or context. Cut the base's
+            # rows to the trained count, or fill them up with the trained rows that follow.
             rows_from_base = before[: len(after)]
             added_rows = after[len(before) :]
             weights[name] = torch.cat([rows_from_base, added_rows])

@@ -83,7 +83,7 @@ def copy_keys(document: str, canonical: Callable[[bytes], bytes]) -> list[tuple[
     `canonical` removes what the comparison ignores, like white space.
     """
     chat = Chat.from_document(document)
-    last_answer = chat.answers[-1]
+    last_answer = chat.answers[-1]  # an index into `chat.messages`
     digest = hashlib.sha256()  # of the messages so far
     keys = []
     for number, message in enumerate(chat.messages):
@@ -124,7 +124,10 @@ class SecondReleaseChats(ChatKind):
     def encode_chats(
         self, tokenizer: Tokenizer, chats: list[Chat], means_special_tokens: bool
     ) -> list[list[Encoded]]:
-        """Make one example of each chat, in which a special token's name is that token."""
+        """Make one example of each chat, in which a special token's name is that token.
+
+        For each chat, return a list of one (token ids, flags for the scored tokens).
+        """
         examples = [_old_example(tokenizer, chat) for chat in chats]
         encoded = tokenizer.encode_with_offsets([example.text for example in examples])
         return [
@@ -140,7 +143,11 @@ class SecondReleaseChats(ChatKind):
         """
 
     def examples_in(self, mask: TokenChain, length: int) -> tuple[Indices, Cuts]:
-        """Find a source's windows, and cut an answer that does not fit its window."""
+        """Find a source's windows, and cut an answer that does not fit its window.
+
+        `mask` has a value for each token, which marks where chats begin and which tokens are
+        scored. Return the windows' layout, and a record of what was cut.
+        """
         # Starts and ends are token positions in the source. `length` is a window's tokens.
         chat_starts, kinds, answer_starts, answer_ends = bounds_in(mask)
         chat_tokens = np.diff(chat_starts, append=len(mask))
@@ -153,6 +160,7 @@ class SecondReleaseChats(ChatKind):
 
         # A chat is kept if its first answer begins within the window.
         first_answer_indices = np.searchsorted(answer_starts, chat_starts)
+        # If no answer follows a chat's start, the appended end of the source stands in for one.
         first_answer_starts = np.append(answer_starts, len(mask))[first_answer_indices]
         tokens_before_answer = first_answer_starts - chat_starts
         is_kept = tokens_before_answer < length
@@ -185,8 +193,8 @@ def _old_turns(place: str, row: Record) -> tuple[list[Message], list[Message]]:
     if row.get("messages"):
         return [], _old_messages(row["messages"], place)
     if "prompt" in row and "completion" in row:
-        prompt = _old_messages(row["prompt"], place, "user")
-        return prompt, _old_messages(row["completion"], place, "assistant")
+        prompt = _old_messages(row["prompt"], place, role_of_text="user")
+        return prompt, _old_messages(row["completion"], place, role_of_text="assistant")
     parts = [text_of(row["instruction"], place), text_of(row.get("input"), place)]
     question = "\n\n".join(part for part in parts if part.strip())
     return [_message("user", question, place)], _old_messages(row["output"], place, "assistant")
@@ -228,11 +236,12 @@ def _old_example(tokenizer: Tokenizer, chat: Chat) -> Example:
     pieces = marked_pieces(tokenizer, chat.messages, add_generation_prompt=False, **variables)
     text = "".join(pieces)
     if len(pieces) > 1:  # the template marks the answers, as every second piece
+        # Answers inside the prompt are marked too, but only the last ones are scored.
         return Example(text, marked_spans(pieces)[-len(chat.answers) :])
 
     # An answer lies between the prompt that asks for it and the chat up to its end.
     spans: list[Span] = []
-    for number in chat.answers:
+    for number in chat.answers:  # each is an index into `chat.messages`
         prompt = render(tokenizer, chat.messages[:number], to_be_answered=True, **variables)
         answered = render(tokenizer, chat.messages[: number + 1], to_be_answered=False, **variables)
         start = len(prompt)
@@ -244,7 +253,7 @@ def _old_example(tokenizer: Tokenizer, chat: Chat) -> Example:
             _, previous_end = spans[-1] if spans else (0, 0)
             start = text.find(answer, previous_end)
         if not text.startswith(answered):
-            end = _after_end_token(tokenizer, text, max(0, start))
+            end = _after_end_token(tokenizer, text, max(0, start))  # `find` may have given -1
         spans.append((start, end))
     return Example(text, spans)
 

@@ -89,7 +89,9 @@ def _remove_documents(splits: list[OldSplit], database: sqlite3.Connection) -> N
         """
     )
     parts: tuple[Part, ...] = (*HELD_OUT, "train")
-    for held_out_part, next_part in pairwise(parts):  # val and test, then test and train
+    # Two passes: (val, test), then (test, train). The table keeps the keys of val for the second
+    # pass, so training is checked against both sets.
+    for held_out_part, next_part in pairwise(parts):
         for split in splits:
             for _, keys in _documents_with_keys(split, held_out_part):
                 database.executemany("INSERT OR IGNORE INTO held VALUES (?, ?)", keys)
@@ -106,6 +108,7 @@ def _documents_not_held(
     """
     # Equal digests count as a copy only if at least one of the two documents lies wholly in one
     # part. If both are divided between parts, `_remove_passages` deals with their shared text.
+    # Each key is (digest, is_whole), which fills the two placeholders.
     query = "SELECT 1 FROM held WHERE key = ? AND (is_whole OR ?)"
     for spans, keys in _documents_with_keys(split, part):
         if any(database.execute(query, key).fetchone() for key in keys):
@@ -151,7 +154,7 @@ class _Lines(NamedTuple):
 
 def _remove_lines(splits: list[OldSplit]) -> None:
     """Take held-out lines out of training, if the held-out files were drawn from its lines."""
-    texts = [split for split in splits if not split.spool.has_examples]
+    texts = [split for split in splits if not split.spool.has_examples]  # all but the chats
     held_out = _lines_of_held_out_files(texts)
     if held_out is None:
         return
@@ -160,6 +163,7 @@ def _remove_lines(splits: list[OldSplit]) -> None:
     times_in_training = np.zeros(len(held_hashes.hashes), np.int64)
     for split in texts:
         for lines in _line_blocks(split, "train"):
+            # For each training line that is also held out, its index in `held_hashes.hashes`.
             _, held_indices = held_hashes.find(lines.hashes)
             np.add.at(times_in_training, held_indices, 1)
     # A held-out line that occurs in training very often is boilerplate, and no copy.
@@ -195,6 +199,7 @@ def _copied_lines(split: OldSplit, held_hashes: HashSet, is_copy: np.ndarray) ->
     `is_copy` has a flag for each hash in `held_hashes`. Lines with an unflagged hash stay.
     """
     for lines in _line_blocks(split, "train"):
+        # For each match: the index of the line in this block, and of its hash in `held_hashes`.
         matching_lines, held_indices = held_hashes.find(lines.hashes)
         copied_lines = matching_lines[is_copy[held_indices]]
         yield from map(tuple, lines.spans[copied_lines].tolist())
@@ -270,6 +275,7 @@ class _PassageSearch:
         """
         suspect_offsets = set()
         for offset, block in _blocks(split, "train", _OVERLAP_BYTES):
+            # For each match: where the window begins in the block, and the index of its anchor.
             window_starts, anchors = self._anchors.find(_window_hashes(block))
             if len(window_starts) == 0:
                 continue
@@ -288,6 +294,7 @@ class _PassageSearch:
         for offset, block in _blocks(split, "train", _OVERLAP_BYTES):
             if offset not in suspect_offsets:
                 continue
+            # For each match: where the window begins in the block, and the index of its anchor.
             window_starts, anchors = self._anchors.find(_window_hashes(block))
             is_rare = self._times_in_training[anchors] <= MOST_COPIES
 
@@ -312,6 +319,7 @@ class _PassageSearch:
         begins_run = gaps > self._stride
         first_window_indices = np.flatnonzero(begins_run)
         run_starts = window_starts[first_window_indices]
+        # `reduceat` reduces each run's windows by themselves, here to the start of its last window.
         run_ends = np.maximum.reduceat(window_starts, first_window_indices) + WINDOW
 
         # A run's first window counts whole. Each later one that is rare adds the bytes it advances.
@@ -337,7 +345,7 @@ def _blocks(split: OldSplit, part: Part, overlap: int) -> Iterator[tuple[int, by
 def _searched_pieces(split: OldSplit, part: Part) -> Iterator[bytes]:
     """Yield the text in which passages are compared, with as many bytes as the part has.
 
-    Of a chat that is only its answers, padded with spaces to the size of the stored chat.
+    For a chat, only its answers are yielded, padded with spaces to the size of the stored chat.
     """
     # The fence byte opens each chat. It differs between training and held-out text, so that a
     # matching passage cannot run from one chat into the next.
@@ -398,6 +406,7 @@ def _documents_without(split: OldSplit, copies: Iterator[Span]) -> Iterator[list
             remaining = [span for span in remaining if not _is_blank_scrap(spool, span)]
 
         is_untouched = remaining == spans
+        # A document that was cut stays only if it is plain text, and some of it is left.
         if is_untouched or (remaining and not spool.has_examples):
             yield remaining
         else:
@@ -456,7 +465,7 @@ def _is_blank_scrap(spool: Spool, span: Span) -> bool:
 
 
 def _canonical(text: bytes) -> bytes:
-    """Return the text in lower case, and without the characters that count for nothing."""
+    """Return the text with ASCII in lower case, and no white space, quotation marks or dashes."""
     return _with_plain_spaces(text).translate(_LOWER_CASE, _IGNORED)
 
 

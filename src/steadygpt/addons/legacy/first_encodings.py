@@ -38,7 +38,7 @@ def encoding_by_version_one(
         noted_encodings: Those that the run inferred, each with the label of a file that had it.
         uses_chardet: Whether release 0.2 applied these rules, with the detector that it had.
     """
-    head = decoding.sample_of(path, label, is_legacy=False)
+    head = decoding.sample_of(path, label, is_legacy=False)  # the file's first bytes
     # The Unicode encoding that the first bytes show, if any. It overrides the user's setting.
     evident = _unicode_by_chardet(head, label) if uses_chardet else _marked_or_wide(head)
     if stated:
@@ -52,7 +52,7 @@ def encoding_by_version_one(
 
     if evident:
         return evident
-    if stated and head.isascii():
+    if stated and head.isascii():  # the start gives no sign of UTF-8, so the setting holds
         return stated
     if _decodes_whole(path, label, "utf-8"):  # even if another encoding was stated
         return "utf-8"
@@ -72,6 +72,7 @@ def encoding_by_version_two(path: Path, label: str, stated: str | None, note: No
     except NotText:  # version 2 raised this too, so keep it from the `UserError` clause below
         raise
     except UserError:  # damaged UTF-8
+        # `is_legacy` means "not UTF-8": the sample then favours the lines that are not ASCII.
         guess = decoding.detect(decoding.sample_of(path, label, is_legacy=True), label)
         return decoding.find_encoding(path, label, guess, note)
 
@@ -83,7 +84,9 @@ def _noted_code_page(
 
     The detector of 0.1 is gone, so its guess cannot be repeated. The choice is among the encodings
     that the run noted, and today's rules decide only if none of those can decode the file.
+    `noted_encodings` maps each such encoding to the label of a file that had it.
     """
+    # `is_legacy` means "not UTF-8": the sample then favours the lines that are not ASCII.
     sample = decoding.sample_of(path, label, is_legacy=True)
     guess = decoding.detect(sample, label) or "utf-8"
     if not uses_chardet and _looks_latin(sample):
@@ -99,7 +102,7 @@ def _noted_code_page(
         if _decodes_whole(path, label, encoding):
             note(f"read as {encoding}; if that is wrong, set data.encoding")
             return encoding
-    return decoding.find_encoding(path, label, None, note)
+    return decoding.find_encoding(path, label, None, note)  # None: no encoding is stated
 
 
 def _looks_latin(sample: bytes) -> bool:
@@ -113,6 +116,7 @@ def _looks_latin(sample: bytes) -> bool:
 
 
 def _decodes_whole(path: Path, label: str, encoding: str) -> bool:
+    """Tell whether all of the file is valid in this encoding. NUL characters count as valid."""
     return decoding.first_bad_byte(path, label, encoding, zeros=False) is None
 
 

@@ -134,12 +134,13 @@ class FirstReleases(ThirdRelease):
         if self.version == 1 or not holds_tokens:
             return ()
         bin_files = tuple(file for file in files if file.suffix.lower() == ".bin")
-        return bin_files or files
+        return bin_files or files  # if there are .bin files, the others are ignored
 
     def inspect(
         self, path: Path, label: str, settings: TextSettings, kind: Format, note: Note
     ) -> FileFormat:
         """Find a file's encoding and format by the old rules, or raise `NotText`."""
+        # Choose `trim` first, since `_old_settings` switches `strip_gutenberg` off.
         trim = _between_markers if settings.strip_gutenberg else _all_lines
         settings = self._old_settings(settings)
         if kind == "auto" and self.version > 1 and is_tokens(path):
@@ -191,7 +192,7 @@ class FirstReleases(ThirdRelease):
             return "text"
 
         # A table or records without the text field were read as plain text.
-        kind = formats.recognize(file, path, label, settings, lambda _: None)
+        kind = formats.recognize(file, path, label, settings, note=lambda _: None)
         if kind == "csv":
             table, text_field = tables.find_table(decoding.head_of(file), settings)
             if text_field not in table.columns:
@@ -205,7 +206,7 @@ class FirstReleases(ThirdRelease):
     def _begins_with_text(self, file: TextIO, settings: TextSettings) -> bool:
         """Tell whether a JSON file's first record, if it has any, can be read as text or a chat."""
         try:  # `json_records` raises for bad JSON, and `text_of` for a record without text
-            for place, record in islice(records.json_records(file, ""), 1):
+            for place, record in islice(records.json_records(file, label=""), 1):
                 if not isinstance(record, dict):  # version 2 took a bare string for a document
                     return isinstance(record, str) and self.version > 1
                 if not settings.takes_as_example(record):
@@ -239,13 +240,18 @@ class _File(FileFormat):
     trim: Callable[[Iterable[str], str, Note], Iterable[str]] = _all_lines
 
     def documents(self, path: Path, label: str, note: Note, select: Select | None) -> Pieces:
-        """Yield the file's documents as today, but cut Gutenberg's boilerplate the old way."""
+        """Yield the file's documents as today, but cut Gutenberg's boilerplate the old way.
+
+        A document comes as pieces of text, with None after its last piece.
+        """
+        # Records are trimmed in `of_field`, and `_all_lines` means that nothing is to be trimmed.
         if self.kind not in ("text", "lines") or self.trim is _all_lines:
             yield from super().documents(path, label, note, select)
             return
         with decoding.open_text(path, label, self.encoding) as file:
             head = decoding.head_of(file)
-            lines = iter(lambda: file.readline(BLOCK), "")  # a very long line comes in pieces
+            # Call `readline` until it returns "" at the end. A very long line comes in pieces.
+            lines = iter(lambda: file.readline(BLOCK), "")
             yield from self.of_text(self.trim(lines, head, note), note)
 
     def rows(self, path: Path, label: str, note: Note) -> Records:
@@ -300,7 +306,7 @@ def _table_rows(file: TextIO, label: str, table: tables.Table) -> Records:
             is_blank = not "".join(cells).strip(records.BLANK)
             repeats_header = len(cells) > 1 and tables.is_header(cells, columns)
             if not is_blank and not repeats_header:
-                filled_up = cells + [""] * len(columns)
+                filled_up = cells + [""] * len(columns)  # `zip` drops the cells that are left over
                 yield label, dict(zip(columns, filled_up, strict=False))
     except csv.Error:
         raise UserError(f"{label} is not as it was when the run began. Put it back.") from None

@@ -50,6 +50,7 @@ def collect(name: str, paths: list[Path], named: Path, skips_runs: bool = True) 
     if not files:
         others = "broken links" if broken_links else "hidden ones and runs"
         raise UserError(f"{name} holds no files, other than {others}. Check data.path.")
+    # For the user: how many entries were left out for each reason, and which links are broken.
     counts = {"hidden": len(hidden), "a broken link": len(broken_links)}
     left_out = {reason: count for reason, count in counts.items() if count}
     sorted_files = tuple(sorted(files, key=sort_key))

@@ -55,7 +55,7 @@ def _to_version_three(extras: Any, hyperparameters: dict[str, Any]) -> None:
             settings[group] = defaults | settings.get(group, {})
         _migrate_settings(settings)
         data_settings = settings["data"]
-        if extras["format_version"] == 1:
+        if extras["format_version"] == 1:  # the sequences that one process trains on in a step
             accumulation = settings["trainer"]["accumulate_grad_batches"]
             extras["windows_per_process"] = data_settings["batch_size"] * accumulation
     extras["data_defaults"] = {name: data_settings[name] for name in OLD_DEFAULTS["data"]}

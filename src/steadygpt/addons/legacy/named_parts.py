@@ -74,7 +74,7 @@ def named_parts(sources: list[Source]) -> list[NamedParts]:
     The sources' own names are compared too, as if they lay in one folder: `[train.txt, test.txt]`.
     """
     routes_by_source = [_routes(source, is_alone=len(sources) == 1) for source in sources]
-    marked = _marked_routes(routes_by_source)
+    marked = _marked_routes(routes_by_source)  # the part of each file or folder named for one
 
     parts_in_use: set[Part] = set()
     named_by_source: list[NamedParts] = []
@@ -82,7 +82,7 @@ def named_parts(sources: list[Source]) -> list[NamedParts]:
         parts = {file: _part_of(route, marked) for file, route in routes.items()}
         parts_in_use.update(parts.values())
         named_by_source.append({file: part for file, part in parts.items() if part != "train"})
-    if len(parts_in_use) == 1:  # like `test.txt` alone, which is then trained on
+    if len(parts_in_use) == 1:  # all files in one part, like `test.txt` alone: hold none out
         return [{} for _ in sources]
     return named_by_source
 
@@ -108,7 +108,11 @@ def _routes(source: Source, is_alone: bool) -> dict[Path, Route]:
 
 
 def _marked_routes(routes_by_source: list[dict[Path, Route]]) -> dict[Route, Part]:
-    """Return the routes of all the files and folders whose names give them a part."""
+    """Return the routes of all the files and folders whose names give them a part.
+
+    A route is the names that lead to a file or folder, like ("wiki", "test"). `routes_by_source`
+    has each file's route, in one dict for each source.
+    """
     names_in_folder: dict[Route, set[str]] = defaultdict(set)
     for routes in routes_by_source:
         for route in routes.values():
@@ -173,6 +177,7 @@ def _parts_among(names: set[str], is_top: bool, is_source_tree: bool) -> dict[st
         if _CODE.search(name):
             continue
         words = _words(name)
+        # The order of `_PART_OF_WORD` is a priority: train_test.txt is marked "train".
         mark = next((word for word in _PART_OF_WORD if word in words), None)
         if mark:
             marks[name] = mark

@@ -41,7 +41,7 @@ class OldSplit(SplitSource):
             for _, spans in self._spans_before_sampling("train"):
                 train_bytes += sum(end - start for start, end in spans)
             self.train_share = min(1.0, settings.max_train_bytes / max(1, train_bytes))
-        for part in PARTS:
+        for part in PARTS:  # store each part's byte spans, as a list for each document
             self.keep(part, (spans for _, spans in self.documents(part)))
 
     def _choose_bounds(self, settings: TextSettings) -> None:
@@ -51,9 +51,11 @@ class OldSplit(SplitSource):
         has_many_documents = spool.documents >= MIN_DOCUMENTS_FOR_AUTO and not spool.is_one_text
         auto_picks_documents = settings.split == "auto" and has_many_documents
         by_documents = settings.split == "documents" or auto_picks_documents
-        holds_nothing_out = len(self.parts) == 1 or not (val_share or test_share)
+        one_part_gets_all = len(self.parts) == 1 or not (val_share or test_share)
 
-        if holds_nothing_out or not spool.documents:
+        # The bounds are [train's start, val's start, test's start, test's end]. Interleaving
+        # repeats those three ranges.
+        if one_part_gets_all or not spool.documents:
             # One part gets all the text: [0, n, n, n] for train, and [0, 0, n, n] for val.
             part_index = min(PARTS.index(part) for part in self.parts)
             bounds_before_text = [0] * (part_index + 1)

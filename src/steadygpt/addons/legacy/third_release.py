@@ -56,7 +56,7 @@ class ThirdRelease(Reader):
         old_settings = settings.for_cache_key()
         del old_settings["test_paths"]  # 0.3 had neither of these
         del old_settings["exclude"]
-        parts_of_files = []
+        parts_of_files = []  # for each source and file: the held-out set by its name, or None
         for division in divisions:
             parts_of_files.append([division.named.get(file) for file in division.source.files])
         return cache.key(contents, old_settings, parts_of_files, _NAME_IN_KEYS)
@@ -67,7 +67,7 @@ class ThirdRelease(Reader):
         """Find a file's format as today, but have its rows read as 0.3 read them."""
         settings = replace(settings, reads_nested_text=False)
         file_format = inspect_raw_file(path, label, settings, kind, note)
-        return _File(**vars(file_format))
+        return _File(**vars(file_format))  # the same fields, in the class with 0.3's methods
 
     def spool(self, texts: dict[int, Division], settings: TextSettings, scratch: Path) -> Spools:
         """Clean each source's files into one temporary file for each part.
@@ -93,6 +93,7 @@ class ThirdRelease(Reader):
         """Divide each source alone, and then take copies of held-out text out of training."""
         spools = self.spool(texts, settings, scratch)
         splits = arrange(texts, spools, partial(OldSplit, settings=settings))
+        # One split may serve several parts, so list each once. `isinstance` only narrows the type.
         old_splits = [split for split in distinct(splits) if isinstance(split, OldSplit)]
         remove_copies(old_splits, scratch, has_other_training=has_tokens)
         return splits

@@ -201,9 +201,9 @@ def _adapt_gpt(gpt: GPT, lora: Lora) -> None:
     Each layer's class is swapped in place, so that its weights keep their names.
     """
     for name, layer in gpt.blocks.named_modules():
-        if type(layer) in (nn.Linear, kernels.Linear):
+        if type(layer) in (nn.Linear, kernels.Linear):  # a subclass would lose its own `forward`
             layer.__class__ = LoraLinear
-            rows = output_rows(name, gpt.shape, layer.out_features)
+            rows = output_rows(name, gpt.shape, layer.out_features)  # outputs of each adapter
             _add_matrices(layer, layer.in_features, rows, lora)
     if lora.tokens:
         gpt.token_embedding.__class__ = LoraEmbedding
@@ -332,6 +332,6 @@ def merged_family(weights: Mapping[str, Tensor], family: Family, lora: Lora) -> 
     for layer in network.modules():
         if isinstance(layer, LinearAdapter):
             _as_matrix(layer).add_(layer.lora_b @ layer.lora_a, alpha=lora.scale)
-        elif hasattr(layer, "lora_rows"):
+        elif hasattr(layer, "lora_rows"):  # the embedding or an untied head, with token offsets
             layer.weight[list(lora.tokens)] += layer.lora_rows
     return {name: weight for name, weight in network.state_dict().items() if not is_adapter(name)}

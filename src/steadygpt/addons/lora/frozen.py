@@ -57,7 +57,10 @@ def _content_digest(frozen: Mapping[str, Tensor]) -> str:
 
 
 def _checksum(weight: Tensor) -> int:
-    """Add up a weight's bits as integers, which is exact and far quicker than a hash."""
+    """Add up a weight's bits as integers, which is far quicker than a hash.
+
+    The sum may wrap around, but unlike a sum of floats it is the same in any order of adding.
+    """
     integer_dtype = _INTEGER_OF_SIZE[weight.element_size()]
     as_integers = weight.detach().contiguous().view(integer_dtype)
     return int(as_integers.sum(dtype=integer_dtype))

@@ -78,6 +78,7 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         """Score each request, which is (its texts, the context's ids, the continuation's ids).
 
         HFLM takes no continuation that is empty or longer than the context, so we score those.
+        Each score is (the continuation's log-probability, whether greedy decoding would give it).
         """
         fits = [0 < len(continuation) <= self.max_length for _, _, continuation in requests]
         fitting, others = _split(requests, fits)
@@ -111,7 +112,7 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         fits = [self._longest_answer(request) < self.max_length for request in requests]
         fitting, others = _split(requests, fits)
         fitting_answers = super().generate_until(fitting, disable_tqdm) if fitting else []
-        other_answers = self._sliding().generate_until(others, disable_tqdm) if others else []
+        other_answers = self._sliding_hflm().generate_until(others, disable_tqdm) if others else []
         return _interleave(fitting_answers, other_answers, fits)
 
     def _longest_answer(self, request: Any) -> int:
@@ -119,7 +120,7 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         _prompt, generation_kwargs = request.args
         return normalize_gen_kwargs(generation_kwargs, self.max_gen_toks)["max_gen_toks"]
 
-    def _sliding(self) -> Any:
+    def _sliding_hflm(self) -> Any:
         """Return a second HFLM for answers that outgrow the context.
 
         It is told of no limit, and its network reads only the last tokens of the text so far.

@@ -28,7 +28,7 @@ def generation_config(
         generation.setdefault("max_length", context_length)
 
     # The head's rows beyond the tokenizer are padding, so forbid transformers to sample those ids.
-    # They replace any such ids in the model's own list.
+    # From the model's own list keep only the real tokens, and then add all the padding ids.
     stated_ids = generation.pop("suppress_tokens", None) or ()
     suppressed = [token for token in stated_ids if token < tokenizer.vocab_size]
     suppressed += range(tokenizer.vocab_size, logit_count)

@@ -66,7 +66,8 @@ def _layer_names(
     """Map each of our layers' full names to transformers'.
 
     For a Llama, `root` is "model" and `blocks` is "layers". So "blocks.0.mlp.up" maps to
-    "model.layers.0.mlp.up_proj".
+    "model.layers.0.mlp.up_proj". `outer` and `in_block` map our short names to transformers', for
+    the layers outside the blocks and inside a block.
     """
     layers = {our_name: f"{root}.{their_name}" for our_name, their_name in outer.items()}
     layers["head"] = "lm_head"
@@ -91,7 +92,7 @@ def permute(name: str, weight: Tensor, shape: Architecture, to_theirs: bool) -> 
     # So view each head's rows as a grid, and transpose the grid.
     pairs = shape.head_size // 2
     grid = (pairs, 2) if to_theirs else (2, pairs)
-    by_head = weight.unflatten(0, (-1, *grid))
+    by_head = weight.unflatten(0, (-1, *grid))  # (heads, *grid), and a matrix's columns after that
     return by_head.transpose(1, 2).flatten(0, 2)
 
 

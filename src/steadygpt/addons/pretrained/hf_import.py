@@ -139,6 +139,7 @@ class HuggingFaceModel:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """The model's tokenizer, with its special tokens and its chat template."""
+        # `must_know` refuses to go on if the hub cannot say whether a file of settings exists.
         settings = read_settings(self.files, must_know=True)
         tokenizer = tokenizer_of(self.name)
         if tokenizer.vocab_size > self._vocab_size:

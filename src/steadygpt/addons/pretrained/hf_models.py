@@ -210,7 +210,7 @@ def blocks_of(model: Model) -> list[nn.Module]:
     while unseen:
         layer = unseen.pop(0)
         if isinstance(layer, nn.ModuleList):
-            blocks += layer
+            blocks += layer  # the list's members, which are not searched further
         else:
             unseen += layer.children()
     return blocks
@@ -243,7 +243,7 @@ def loaded_model(
     dtypes = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
     with refusing_failure(name):
         model, report = model_class(config).from_pretrained(
-            None,
+            None,  # no name or folder, so that nothing is read or fetched
             config=config,
             state_dict=dict(tensors),
             dtype=dtypes.pop() if len(dtypes) == 1 else torch.float32,
@@ -275,9 +275,10 @@ def require_causal(model: Model, name: str) -> None:
         # Two rows that share their first two tokens must get the same logits there.
         tokens = torch.tensor([[3, 4, 5, 6], [3, 4, 7, 8]], device="cpu")
         logits = model(input_ids=tokens, use_cache=False, return_dict=True).logits.float()
+    # Infinite logits are set to 0, or their difference would be NaN.
     shared_logits = logits[:, :2].nan_to_num(posinf=0, neginf=0)  # (2 rows, 2 tokens, vocabulary)
     first_row, second_row = shared_logits
-    tolerance = rounding_of(model) * first_row.norm()
+    tolerance = rounding_of(model) * first_row.norm()  # what the weights' type may round away
     if (first_row - second_row).norm() > tolerance:
         raise UserError(
             f"{name} is no causal language model: it reads the tokens that it is to predict. "

@@ -135,6 +135,7 @@ class TransformersNetwork(FamilyNetwork):
         It is the identity if the model does more than that to its logits, or if the last layer has
         been replaced. The model then runs whole, and `features` returns the logits themselves.
         """
+        # `_head` was measured when the model was built, and is None if the model does more.
         if self._head and self._head.layer is self.head_layer:
             return self._head
         return Head(nn.Identity())
@@ -146,7 +147,7 @@ class TransformersNetwork(FamilyNetwork):
         layer: one that is never called, because its parent reads the weight directly (as in Mamba),
         and one that returns something other than its output features (as some routers do).
         """
-        outputs = self._outputs_by_layer()
+        outputs = self._outputs_by_layer()  # of the test pass. A layer that did not run is absent
         layers: list[nn.Module] = []
         for parent in nn.ModuleList(self.blocks).modules():
             for name, layer in parent.named_children():

@@ -115,6 +115,7 @@ def fetch(name: str, filename: str, remedy: str, retries: bool = True) -> Path:
     """Return the local path of one file of the repository `name`, and download it if need be.
 
     Raise `NoSuchFile` or `Unreachable` if there is none, with `remedy` as the last sentence.
+    Without `retries`, a hub that is out of reach is given up on at once.
     """
     not_a_name = UserError(f"{name} is neither a path here nor a hub name. {remedy}")
     if not is_hub_name(name):
@@ -140,7 +141,7 @@ def fetch(name: str, filename: str, remedy: str, retries: bool = True) -> Path:
         else:
             reason = "you are offline, or the hub does not answer"
         raise Unreachable(f"{failure}: {reason}. {remedy}") from None
-    if path is None:
+    if path is None:  # the hub's cache remembers an earlier 404
         raise NoSuchFile(f"{failure}, which has no such file. {remedy}")
     return path
 

@@ -25,7 +25,7 @@ def exact_architecture(config: Config) -> Architecture | None:
 
     A model with such a shape runs as our GPT. Any other runs as transformers' own model.
     """
-    if config.model_type not in CLASSES:
+    if config.model_type not in CLASSES:  # it is no GPT-2, Llama or Qwen
         return None
     try:
         shape = _read_gpt2(config) if config.model_type == "gpt2" else _read_modern(config)
@@ -98,8 +98,8 @@ def _computes_the_same(stated: Config, ours: Config) -> bool:
     Equal logits on a few tokens are not enough: a setting like a window's length acts only on
     longer texts. So the answer is also no if the model reads a setting that only `stated` has.
     """
-    # The settings that only `stated` has. Flags are exempt, since the logits show their effect,
-    # and so is RoPE's scaling, which `_read_modern` has checked.
+    # The settings that only `stated` has. Empty ones (None, 0, False) do not count. Nor do flags,
+    # since the logits show their effect, or RoPE's scaling, which `_read_modern` has checked.
     keys_with_values = {key for key, value in vars(stated).items() if value and value is not True}
     unknown_keys = keys_with_values - vars(ours).keys() - set(ROPE_SCALING)
     tokens = torch.arange(min(_TRIED_TOKENS, ours.max_position_embeddings)).unsqueeze(0)

@@ -99,6 +99,7 @@ def read_settings(files: Repository, must_know: bool) -> Settings:
         settings |= files.read_json(files.optional_file("special_tokens_map.json", must_know))
         added_ids = files.read_json(files.optional_file("added_tokens.json", must_know))
         special_texts = [_text_of(token) for token in _special_tokens(settings)]
+        # added_tokens.json maps text to id. Turn it into the newer form, from id to options.
         settings["added_tokens"] = {
             token_id: {"content": text, "special": text in special_texts}
             for text, token_id in added_ids.items()
@@ -166,6 +167,7 @@ def _with_settings(definition: str, settings: Settings) -> str:
         definition = json.dumps(spec)
     elif byte_level_step and class_name not in _CLASSES_TAKING_IT_AS_SAVED:
         # Here `add_prefix_space` in the settings overrules tokenizer.json, if it is stated at all.
+        # Unstated, it is None, which equals neither True nor False.
         opposite_of_saved = not byte_level_step["add_prefix_space"]
         if wants_prefix_space == opposite_of_saved:
             byte_level_step["add_prefix_space"] = wants_prefix_space  # a part of `spec`
@@ -216,7 +218,8 @@ def _sentencepiece_steps(has_prefix_space: bool, is_legacy: bool) -> dict[str, A
 def _tokens_to_add(spec: Spec, settings: Settings) -> list[dict[str, Any]]:
     """List the stated tokens that `tokenizer.json` lacks, or has with other options.
 
-    They come in the order of their ids, since each new one gets the next free id.
+    They come in the order of their ids, since each new one gets the next free id. Each is a dict of
+    arguments for `tokenizers.AddedToken`, like {"content": "<s>", "special": True}.
     """
     saved = {token["content"]: token for token in spec["added_tokens"]}
 
@@ -227,7 +230,7 @@ def _tokens_to_add(spec: Spec, settings: Settings) -> list[dict[str, Any]]:
         for token_id, token in from_older_file.items()
         if token["content"] not in saved
     }
-    by_id |= settings.get("added_tokens_decoder", {})
+    by_id |= settings.get("added_tokens_decoder", {})  # its ids are strings, as JSON's keys are
     in_id_order = [by_id[token_id] for token_id in sorted(by_id, key=int)]
     wanted = {token["content"]: token for token in in_id_order}
 

@@ -184,6 +184,7 @@ class Recovery(Callback):
         or on a signal, so a repeated run goes back to the same step.
         """
         step = trainer.global_step
+        # Weights whose training loss is far above its best are not good, however they validate.
         if not self._state.length.validates_at(step) or self._steps_far_above_best:
             return False
         scores = require(trainer, Scores)
@@ -230,7 +231,8 @@ class Recovery(Callback):
         else:
             self._has_updated = True
 
-        # A mild spike counts as recent, so that a lasting change of level is soon accepted.
+        # A mild spike joins the recent figures, so that a lasting change of level is soon accepted.
+        # A severe spike or a non-finite norm stays out, since it would distort their mean.
         is_severe_spike = spike and is_far_above
         if not is_severe_spike and math.isfinite(figures.grad_norm):
             self._recent.append(figures)
@@ -246,9 +248,7 @@ class Recovery(Callback):
         is_window_half_full = 2 * len(self._recent) >= self.settings.window
         if not is_window_half_full:
             return None
-        recent = np.array(
-            self._recent
-        )  # (steps, 2), with columns for the loss and the gradient norm
+        recent = np.array(self._recent)  # (steps, 2): the loss and the gradient norm
         means = recent.mean(0)
         deviations = recent.std(0)
         kinds = [("loss", LEAST_LOSS_FACTOR), ("gradient norm", LEAST_GRADIENT_FACTOR)]
@@ -282,7 +282,7 @@ class Recovery(Callback):
         tries = sum(event.action == "went_back" for event in events_since_good)
         if tries >= self.settings.max_tries:
             self._record(trainer, Event(step, "gave_up", reason, lr_scale=self.lr_scale))
-            raise agreed(self._giving_up(step, reason, tries))
+            raise agreed(self._giving_up(step, reason, tries))  # all ranks raise, and one prints
 
         # A repeated blow-up lowers the learning rate. But if no update was applied since the last
         # try, the rate cannot be the cause, and skipping the data is enough.
@@ -293,12 +293,13 @@ class Recovery(Callback):
             trainer, Event(step, "went_back", reason, to_step=good.step, lr_scale=lr_scale)
         )
 
-        # Skip the data up to the blow-up, on top of what earlier tries have skipped.
+        # Skip the data up to the blow-up, on top of what earlier tries have skipped. It is counted
+        # in windows, which are training sequences. `on_load_checkpoint` applies the count.
         length = self._state.length
         windows_since_good = length.windows_before(step) - length.windows_before(good.step)
         self._windows_to_skip = self._steps.skipped_windows + windows_since_good
         distributed.from_first(lambda: self._remove_top_k_after(good.step))
-        return good.without_tensors()
+        return good.without_tensors()  # so that the file is not kept mapped, and can be replaced
 
     def _giving_up(self, step: int, reason: str, tries: int) -> RunError:
         """Return the failure of a run that has gone back too often."""
