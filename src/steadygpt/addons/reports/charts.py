@@ -121,8 +121,8 @@ def line_of(run: History, tag: str, label: str, color: str, style: Style = "plai
 def _thinned(curve: Curve) -> Curve:
     """Keep about `_MOST_POINTS` of a curve's finite values, in the order of their steps.
 
-    A long curve is cut into chunks. Each keeps its lowest and its highest value, so that a spike
-    still shows.
+    A curve maps steps to values. A long curve is cut into chunks, and each chunk keeps its lowest
+    and its highest value, so that a spike still shows.
     """
     steps = sorted(step for step, value in curve.items() if math.isfinite(value))
     if len(steps) > _MOST_POINTS:
@@ -197,7 +197,7 @@ def _source_loss_lines(run: History) -> list[Line]:
     """Make a dashed line of the validation loss on each text, for a run that mixes several."""
     tags = [tag for tag in run.logged.curves if tag.startswith(BY_SOURCE)]
     lines = []
-    for index, tag in enumerate(tags, start=1):  # the first colour is that of the whole run
+    for index, tag in enumerate(tags, start=1):  # colour 0 is taken by the run's overall loss
         label = tag.removeprefix(BY_SOURCE)[-_LONGEST_SOURCE_LABEL:]
         lines.append(line_of(run, tag, label, color_of(index, len(tags) + 1), "dashed"))
     return lines
@@ -234,8 +234,8 @@ def _layer_charts(runs: list[History]) -> list[Chart]:
     charts.
     """
     for run in runs:
-        tags = [tag for tag in run.logged.curves if tag.startswith(GRADIENT_BY_LAYER)]
-        layers = [tag.removeprefix(GRADIENT_BY_LAYER) for tag in tags]
+        gradient_tags = [tag for tag in run.logged.curves if tag.startswith(GRADIENT_BY_LAYER)]
+        layers = [tag.removeprefix(GRADIENT_BY_LAYER) for tag in gradient_tags]
         if layers:
             return [
                 _layer_chart(run, layers, GRADIENT_BY_LAYER, "gradient norm"),

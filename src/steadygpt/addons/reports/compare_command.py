@@ -113,11 +113,12 @@ def _code_places(run_a: History, run_b: History) -> list[str]:
 
 def _core_copies(run: History) -> list[str]:
     """Name the folders with the saved source of each version of steadygpt that trained the run."""
-    names = list(run.record.get("earlier_cores") or ())  # from before a resume with edited code
+    # `earlier_cores` names the folders of the versions from before a resume with edited code.
+    folder_names = list(run.record.get("earlier_cores") or ())
     latest_hash = run.record["hashes"].get("core")
     if latest_hash:
-        names.append(core_name(latest_hash))
-    return names
+        folder_names.append(core_name(latest_hash))
+    return folder_names
 
 
 def _own_code_copies(run: History) -> list[str]:
@@ -147,7 +148,10 @@ def _first_unequal(pairs: list[_LossPair]) -> _LossPair | None:
 
 
 def _describe_curves(pairs: list[_LossPair], has_known_cause: bool) -> str:
-    """Say at which step the losses begin to differ, and if no cause is known, where to look."""
+    """Say at which step the losses begin to differ, and if no cause is known, where to look.
+
+    `pairs` has both runs' losses at each step that both logged, in the order of the steps.
+    """
     if not pairs:
         return "they logged no loss at the same step"
     unequal = _first_unequal(pairs)

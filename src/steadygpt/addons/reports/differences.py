@@ -113,6 +113,7 @@ def differences(run_a: History, run_b: History) -> list[Difference]:
     for key in keys:
         # For example, other initial weights are only a consequence if the seed differs too.
         possible_causes = _FOLLOWS_FROM.get(key, ())
+        # `keys` is sorted, so the first of these is the likeliest explanation.
         explaining_keys = [other for other in keys if other in possible_causes]
         if explaining_keys:
             consequences.append(Difference(key, facts_a[key], facts_b[key], explaining_keys[0]))
@@ -166,7 +167,10 @@ def _is_only_renamed(key: str, unequal_keys: list[str]) -> bool:
 
 
 def _likelihood_rank(key: str) -> int:
-    """Return a key's place among the likely causes, or its group's. Unlisted keys come last."""
+    """Return a sort key that puts the likeliest cause of a difference between two runs first.
+
+    That is the key's index in `_LIKELIEST_FIRST`, or else its group's. Unlisted keys come last.
+    """
     group = key.partition(".")[0] + "."  # "model." for "model.peak_lr"
     for name in (key, group):
         if name in _LIKELIEST_FIRST:

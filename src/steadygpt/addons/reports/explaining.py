@@ -94,7 +94,10 @@ def explain_first_epoch(launch: Launch) -> Explanation:
 
 
 def _seconds_at_later_pace(steps: int, later_epochs: list[Epoch]) -> Seconds:
-    """Return what a first epoch of this many steps would take at the pace of the later epochs."""
+    """Return what a first epoch of this many steps would take at the pace of the later epochs.
+
+    The result is seconds by category. At least one of `later_epochs` must have a step.
+    """
     later_steps = sum(epoch.steps for epoch in later_epochs)
     later_seconds = total_seconds(later_epochs)
     per_step = {category: seconds / later_steps for category, seconds in later_seconds.items()}

@@ -63,7 +63,7 @@ class History:
 
     @property
     def tokens_per_second(self) -> Spread | None:
-        """Its speed in the launch (start or resume) that timed the most steps, or None."""
+        """The speed in the launch that timed the most steps. None if no launch has a speed."""
         speeds = filter(None, (launch.tokens_per_second for launch in self.launches))
         return max(speeds, key=lambda speed: speed.samples, default=None)
 
@@ -95,8 +95,8 @@ class History:
 def read_history(name: str) -> History:
     """Read the run that the user has named by its name, its folder, a file in it, or a URL."""
     named_run = run_called(name)
-    # A URL is fetched into the cache, with "none" of its checkpoints.
-    path = named_run.path if named_run else fetched(name, "none")
+    # `fetched` returns a local path. For a URL, it first downloads the run into the cache.
+    path = named_run.path if named_run else fetched(name, checkpoints="none")
     run = _run_at(path)
     if not (run.record.is_file() or run.timing.is_file()):
         raise UserError(f"{name} is not a run folder: it has no run.json. {_remedy(name, path)}")
@@ -112,10 +112,15 @@ def read_history(name: str) -> History:
 
 
 def _run_at(path: Path) -> RunFolder:
-    """Return the run that holds this checkpoint or `run.json`, or else the run in this folder."""
-    # `stands_for_url` means that the path stands for a URL. Such a checkpoint has not been downloaded.
-    may_be_checkpoint = path.is_file() or stands_for_url(path)
-    if may_be_checkpoint:
+    """Return the run that a path names: a run's folder, its `run.json`, or one of its checkpoints.
+
+    Any other path is taken for a run's folder too. The caller checks that a run is really there.
+    """
+    # A remote run's checkpoints are not downloaded, so a path from a URL may name a missing file.
+    is_file_or_remote = path.is_file() or stands_for_url(path)
+    if is_file_or_remote:
+        # `holding` finds a run only for a path in the run's `checkpoints` folder. For any other
+        # path, like that of `run.json`, it returns None.
         run = RunFolder.holding(path)
         if run:
             return run

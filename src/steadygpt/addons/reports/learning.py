@@ -75,7 +75,10 @@ def _step_of_lowest(curve: Curve) -> int:
 
 
 def _mean_between(curve: Curve, start: float, end: float) -> float:
-    """Average what was logged between two shares of the run, like 0.1 and 0.2. NaN if nothing."""
+    """Average the values logged in a part of the run, or return NaN if there are none.
+
+    `start` and `end` are fractions of the last logged step: 0.1 and 0.2 mean the second tenth.
+    """
     last_step = max(curve, default=0) or 1
     values = [value for step, value in curve.items() if start < step / last_step <= end]
     return mean(values) if values else math.nan
@@ -124,7 +127,10 @@ def _beats_its_baseline(run: History) -> bool:
 
 
 def _worse_than_chance(run: History, train_losses: Curve, val_losses: Curve) -> Fault | None:
-    """Report a final loss above that of giving every token the same probability."""
+    """Report a final loss above that of giving every token the same probability.
+
+    Both curves map steps to losses. The validation loss is judged, or else the training loss.
+    """
     losses = val_losses or train_losses
     vocab_size = (run.record["data"] or {}).get("vocab_size")
     if not (losses and vocab_size):
@@ -139,7 +145,8 @@ def _worse_than_chance(run: History, train_losses: Curve, val_losses: Curve) -> 
         f"The loss at step {last_step:,} is {last_loss:.2f}, which is worse than chance: an even "
         f"guess among {vocab_size:,} tokens gets {chance_loss:.2f}."
     )
-    # The training loss tells a run that blew up from one that learned only its own text.
+    # Add the cause: a training loss that is high too means that the run blew up. A low training
+    # loss means that the model has learned only its training text.
     if train_losses:
         first_train_loss = train_losses[min(train_losses)]
         last_train_loss = train_losses[max(train_losses)]
@@ -224,12 +231,14 @@ def _first_setback(train_losses: Curve) -> int | None:
 
     # The level to compare with is smoothed, by a median of three, so that no lucky batch sets it.
     smoothed = [median(losses[max(0, index - 2) : index + 1]) for index in range(len(losses))]
-    # At each index, these hold the lowest value of a range that ends at that index.
+    # `lookback_lows[i]` is the lowest smoothed loss in the several windows that end at index i.
+    # `window_lows[i]` is the lowest raw loss in the one window that ends there.
     lookback_lows = _running_minima(smoothed, _SETBACK_LOOKBACK_WINDOWS * window)
     window_lows = _running_minima(losses, window)
 
     for start_index in range(1, len(losses) - window):
         last_index = start_index + window - 1
+        # If even the window's lowest loss is well above the earlier low, the loss stayed up.
         low_before_window = lookback_lows[start_index - 1]
         low_in_window = window_lows[last_index]
         least_rise = _SETBACK_RISE * max(1, low_before_window)  # a loss below 1 nat counts as 1
@@ -405,7 +414,8 @@ def _clipping(run: History) -> Fault | None:
     clipped_steps = [step for step, norm in norms.items() if norm > limit]
     if len(clipped_steps) < _MOSTLY_CLIPPED * len(norms):
         return None
-    # AdamW and Muon hardly notice a gradient that is scaled down a little at every step.
+    # Scaling every gradient down a little hardly changes the updates of AdamW and Muon. So
+    # report only a usual norm of at least twice the limit.
     usual_norm = median(norms.values())
     if usual_norm < 2 * limit:
         return None

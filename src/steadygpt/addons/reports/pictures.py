@@ -109,7 +109,7 @@ def _plot_side_by_side(figure: Figure, charts: list[Chart]) -> None:
 
 
 def _plot_chart(axes: Axes, chart: Chart) -> dict[str, Any]:
-    """Plot one chart, and return its entries for the legend: what was drawn, by its label."""
+    """Plot one chart, and return its legend's entries: matplotlib's artists, by their labels."""
     legend_entries: dict[str, Any] = {}
     bar_bottoms: Any = 0  # each layer of bars stands on those before it
     for line in chart.lines:
@@ -121,7 +121,8 @@ def _plot_chart(axes: Axes, chart: Chart) -> dict[str, Any]:
             (artist,) = axes.plot(line.x, line.y, color=line.color, **_LINE_STYLES[line.style])
 
         # `run_index` is set only where several runs are compared. The legend then has one entry
-        # for each run, labelled with the run's letter.
+        # for each run, labelled with the run's letter. The entry shows the run's main curve, and
+        # not its pale, dashed or star lines.
         if line.run_index is None:
             legend_entries[line.label] = artist
         elif line.style in ("plain", "dots"):

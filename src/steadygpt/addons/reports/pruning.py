@@ -72,7 +72,8 @@ def _remove_if_still_spare(
     The run may have been resumed while the user was deciding, so its files are checked again.
     """
     with run.writing():
-        # These two raise an error if a checkpoint that is to stay is damaged.
+        # Read the best and the latest checkpoint only to verify them. If they cannot be read,
+        # the error stops the pruning before any backup is removed.
         read_best(run.path)
         read_latest(run)
         still_spare = _spare_checkpoints(run, only_best, base_models)
@@ -91,11 +92,12 @@ def _spare_checkpoints(run: RunFolder, only_best: bool, base_models: set[Path]) 
     has_ended = record.get("status") in ENDED
     is_interrupted = record.get("status") == "interrupted"
     if not (has_ended or is_interrupted):
-        return []  # it may still be training, and have a newer best than its record names
+        return []  # the run may still be training, and have a newer best than its record names
     best = run.path / (record.get("best_checkpoint") or "")
     if not (best.is_file() and run.last.exists()):
         return []  # without the best or the last, the other checkpoints may be the only backup
 
+    # `top_k` lists the checkpoints that were kept for their good validation scores.
     spare = [file for file in run.top_k() if file != best]
     if has_ended:
         spare.append(run.good)  # the checkpoint to rewind to, needed only during training
@@ -110,14 +112,14 @@ def _base_models_near(runs: list[RunFolder]) -> set[Path]:
     Pruning must keep them, since a LoRA run's adapters are useless without their base model.
     """
     projects = {_project_of(run) for run in runs}
-    folders_of_runs = {run.path.resolve().parent for run in runs}
+    searched_folders = {run.path.resolve().parent for run in runs}
     for project in projects:
-        folders_of_runs.add(project / LOGS)
-        folders_of_runs.update(project.glob(f"{LOGS}/sweep_*"))
-        folders_of_runs.update(project.glob(f"*/{LOGS}"))  # under another trainer.default_root_dir
+        searched_folders.add(project / LOGS)
+        searched_folders.update(project.glob(f"{LOGS}/sweep_*"))
+        searched_folders.update(project.glob(f"*/{LOGS}"))  # under another trainer.default_root_dir
 
     base_models: set[Path] = set()
-    for folder in folders_of_runs:
+    for folder in searched_folders:
         for run in runs_under(folder):
             base_models.update(_possible_base_paths(run, projects))
     return base_models

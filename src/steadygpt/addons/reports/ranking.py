@@ -42,6 +42,7 @@ def best_first(runs: list[History]) -> list[int]:
     if ranking_caveat(runs):
         return indices
     _, scores = _best_scores(runs)
+    # A lower score is better, and a run without a score comes last.
     return sorted(indices, key=lambda index: scores[index] or math.inf)
 
 
@@ -60,8 +61,9 @@ def _best_scores(runs: list[History]) -> tuple[str, list[float | None]]:
 def ranking_caveat(runs: list[History]) -> str:
     """Warn that the runs were validated on different texts, or return "" if they can be ranked."""
     # Runs share a validation text if they split one text alike, or name the same val_path.
-    is_same_text = _all_agree(runs, _held_out_by_split) or _all_agree(runs, _held_out_by_val_path)
-    if is_same_text and _all_agree(runs, _validated_extent):
+    is_same_text = _all_agree(runs, _split_key) or _all_agree(runs, _val_path_key)
+    # They must also score the same amount of that text.
+    if is_same_text and _all_agree(runs, _scored_amount_key):
         return ""
     return (
         "These runs differ in their validation text, so their losses may not compare, and they are "
@@ -79,7 +81,7 @@ def _all_agree(runs: list[History], describe: Callable[[History], object]) -> bo
     return len({repr(describe(run)) for run in runs}) == 1
 
 
-def _held_out_by_split(run: History) -> object:
+def _split_key(run: History) -> object:
     """Return a key that is equal for runs that split the same text in the same way.
 
     Such runs have the same validation text, so they can be ranked.
@@ -88,7 +90,7 @@ def _held_out_by_split(run: History) -> object:
     return run.record["hashes"].get("text"), splits
 
 
-def _held_out_by_val_path(run: History) -> object:
+def _val_path_key(run: History) -> object:
     """Return a key that is equal for runs with the same `data.val_path`, which can be ranked.
 
     For a run without that setting, the key is the run's folder, which equals no other run's key.
@@ -99,7 +101,7 @@ def _held_out_by_val_path(run: History) -> object:
     return [(source["name"], source["parts"]["val"]["bytes"]) for source in val_sources]
 
 
-def _validated_extent(run: History) -> object:
+def _scored_amount_key(run: History) -> object:
     """Return a key that is equal for runs that score the same amount of their validation text.
 
     Runs with different keys were scored on different parts of the text, and cannot be ranked.

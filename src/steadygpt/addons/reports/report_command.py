@@ -53,7 +53,7 @@ def report(runs: list[str], *, output: str | None = None, json: bool = False) ->
 
     charts = charts_of(histories)
     pictures = draw(charts)
-    # The first name has changed only if it was expanded into the runs inside it.
+    # `_runs_meant_by` returns a run's name unchanged, and replaces a folder by the runs inside it.
     is_folder_of_runs = run_names[0] != runs[0]
     folder = _output_folder(output, histories[0], is_folder_of_runs)
     try:
@@ -101,7 +101,7 @@ def _output_folder(output: str | None, first_run: History, is_folder_of_runs: bo
         folder = first_run.run.path.parent
     else:
         folder = first_run.run.path
-    # The report of a remote run goes into the current folder.
+    # A remote folder is not written to. Its report goes into `NAME_report` in the current folder.
     return folder if Place.of(folder).is_local else Path(f"{folder.name}_report")
 
 

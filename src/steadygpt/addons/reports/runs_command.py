@@ -127,7 +127,10 @@ def _table_row(run: _ListedRun) -> list[str]:
 
 
 def _score_cell(run: _ListedRun) -> str:
-    """Format a run's best bits per byte, or else its best loss, as for a user's own data module."""
+    """Format a run's best bits per byte, or else its best loss. Without either, return "".
+
+    A run on a user's own data module has only the loss.
+    """
     if run.best_val_bits_per_byte:
         score = f"{run.best_val_bits_per_byte:.4f}"
         is_partly_scored = run.scored_share and run.scored_share < 1  # a share of the held-out text

@@ -31,8 +31,9 @@ def review_before_fit(run: Run) -> list[str]:
 
     checks: list[Check] = [schedule]
     limit_bytes = plan.device_memory_bytes
-    # The memory check is loaded only if the estimate exceeds the device's memory.
-    if limit_bytes and estimate(plan, plan.zero_stage or 0).total > limit_bytes:
+    # The memory check is loaded only if the estimate exceeds the device's memory. It then goes
+    # first, since it is the check that can refuse the run.
+    if limit_bytes and estimate(plan, stage=plan.zero_stage or 0).total > limit_bytes:
         from steadygpt.addons.review.memory_check import memory
 
         checks.insert(0, memory)

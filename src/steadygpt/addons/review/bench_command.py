@@ -126,13 +126,16 @@ def _add_training_step(
 
 
 def rates(measurements: list[Measured]) -> dict[str, Any]:
-    """Return the best rates of the CPU and of the first GPU, as `cost --bench` takes them."""
+    """Return the best rates of the CPU and of the first GPU, as `cost --bench` takes them.
+
+    A rate that could not be measured is None.
+    """
     cpu, *gpus = measurements
     cpu_rate_by_size = device_bench.fp32_flops_by_size(cpu.products)
     gpu_rate_by_size = device_bench.fp32_flops_by_size(gpus[0].products) if gpus else {}
     link_rate = None
     launch_seconds = None
-    if gpu_rate_by_size:
+    if gpu_rate_by_size:  # empty without a GPU, or if any of the GPU's timings was faulty
         link_rate = _best_median(gpus[0].transfer_bytes_per_s)
         # The smallest product has next to no arithmetic, so its time is that of a kernel launch.
         smallest_size = min(gpu_rate_by_size)
@@ -176,6 +179,7 @@ def describe(measured: Measured) -> str:
         row("Device", f"{measured.device} ({measured.name})"),
         row("GFLOP/s", _products_table(measured.products)),
     ]
+    # A product's `flops` is None if its measured rate was above the device's peak.
     has_faulty_timing = any(product.flops is None for product in measured.products)
     if has_faulty_timing:
         peak = _in_billions(measured.peak_flops or 0)

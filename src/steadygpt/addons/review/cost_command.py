@@ -26,6 +26,7 @@ def cost(arguments: list[str]) -> None:
 def _print_help() -> None:
     """List the cases with the first lines of their docstrings, and show `matmul`'s example."""
     summaries = [(f"  {name}", str(case.__doc__).splitlines()[0]) for name, case in CASES.items()]
+    # A case's docstring has three paragraphs.
     _summary, example, _arguments = str(matmul.__doc__).split("\n\n")
     print(f"usage: steadygpt cost CASE [options]\n\n{display.table([], summaries)}\n")
     print(example.strip())

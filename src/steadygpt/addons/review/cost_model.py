@@ -93,7 +93,10 @@ def _read_measured_rates(file_name: str) -> dict[str, float]:
 
 
 def _require_positive(**values: float) -> None:
-    """Refuse a flag's value that is zero, or so extreme that the arithmetic would overflow."""
+    """Refuse a flag's value that is zero, or so extreme that the arithmetic would overflow.
+
+    Each keyword is a flag's name, for the message: `size=0` refuses `--size`.
+    """
     for name, value in values.items():
         if not 1e-30 < value < 1e30:
             raise UserError(f"--{name} is {value:g}. Set it above 0, and below 1e30.")
@@ -102,7 +105,8 @@ def _require_positive(**values: float) -> None:
 def _compare_devices(rates: Rates, flops: float, numbers_sent: float) -> tuple[Results, Working]:
     """Predict the time of some work on the CPU and on the GPU, with and without the transfer.
 
-    The work takes `flops` operations, and its inputs are `numbers_sent` numbers.
+    The work takes `flops` operations, and its inputs are `numbers_sent` numbers. Return the figures
+    by name, and the calculation as a (label, text) pair for each printed line.
     """
     cpu_flops = rates.get("cpu_flops")
     gpu_flops = rates.get("gpu_flops")

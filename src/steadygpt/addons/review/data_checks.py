@@ -49,7 +49,8 @@ def dedup(plan: Plan, finding: Finding) -> None:
     if plan.documents == 1:
         finding.ok("It is one document, so there is none to remove.")
     else:
-        # Each of the two is True, False, or None if it is not stated.
+        # Each of these two fields is True, False, or None if it is not stated. `unstated` does
+        # nothing if no field is missing.
         finding.unstated(*plan.missing("dedup", "quality_filter"))
         if plan.dedup is False:
             finding.warn("Duplicates are not removed.", "Remove them: data.dedup near.")
@@ -126,6 +127,7 @@ def _vocabulary_problems(
 
     if plan.unseen_tokens is not None:
         finding.show(f"{plan.unseen_tokens:,} tokens are never seen in training")
+        # The share of all parameters that lie in the rows of those tokens.
         untrained_share = embedding_share * plan.unseen_tokens / vocab_size
         if untrained_share > LARGEST_UNTRAINED_SHARE:
             problems.append(f"{plan.unseen_tokens:,} tokens never occur in it.")
@@ -167,7 +169,8 @@ def tokens_per_parameter(plan: Plan, finding: Finding) -> None:
         finding.ok("The rule is for training from scratch, and this is fine-tuning.")
         return
     _judge_ratio(finding, fresh_tokens, plan.parameters, epochs)
-    # The rule was fitted on large models only.
+    # The rule was fitted on large models only. Say so if this model is small, or if the model that
+    # would suit this text is.
     ideal_parameters = fresh_tokens / IDEAL_RATIO
     if min(plan.parameters, ideal_parameters) < SMALLEST_FITTED_PARAMETERS:
         finding.show("below 400M parameters the rule is extrapolated")

@@ -42,7 +42,7 @@ class Device:
         self.types = ["float32", "bfloat16", "float16"]
         if is_cuda and not has_bf16(device):
             self.types.remove("bfloat16")
-        self.can_pin = is_cuda
+        self.can_pin = is_cuda  # whether it can copy from pinned (page-locked) host memory
 
     def time(self, work: Work) -> Spread:
         """Measure the seconds until the device has finished the work, not just been given it."""
@@ -109,6 +109,7 @@ def measure_products(device: Device) -> list[Product]:
     for dtype in device.types:
         for size in SIZES:
             seconds = device.time(device.product(size, dtype))
+            # `rate` divides by the seconds, so `flops` is a spread of FLOP/s.
             flops = seconds.rate(product_flops(size))
             # A rate above the device's peak is a faulty timing, which is recorded as None.
             is_possible = flops.median <= (device.peak_flops or math.inf)
@@ -147,6 +148,7 @@ def measure_gains(gpu: Device, on_gpu: list[Product], on_cpu: list[Product]) -> 
     """Work out a GPU's speed-up over the CPU, for each matrix size that both were timed at.
 
     The GPU is also timed anew at each size, now with the transfer of the matrices included.
+    The result is empty if any timing on either device was faulty.
     """
     cpu_flops_by_size = fp32_flops_by_size(on_cpu)
     gains = []
@@ -156,6 +158,7 @@ def measure_gains(gpu: Device, on_gpu: list[Product], on_cpu: list[Product]) -> 
         cpu_flops = cpu_flops_by_size[size]
         seconds_with_transfer = gpu.time(gpu.product(size, "float32", sent=True))
         flops_with_transfer = seconds_with_transfer.rate(product_flops(size))
+        # `a.over(b)` is the ratio a / b, as a spread.
         gains.append(Gain(size, gpu_flops.over(cpu_flops), flops_with_transfer.over(cpu_flops)))
     return gains
 

@@ -17,6 +17,7 @@ def parallelism(plan: Plan, finding: Finding) -> None:
     if not (plan.devices and plan.devices_per_node):
         finding.unstated(*plan.missing("nodes", "devices_per_node"))
         return
+    # The stated number of model copies, or else as many as the devices can hold.
     replicas = plan.data_parallel or plan.replicas
     tensor = plan.tensor_parallel or 1
     pipeline = plan.pipeline_parallel or 1
@@ -45,6 +46,7 @@ def _show_gradient_traffic(plan: Plan, finding: Finding, replicas: int) -> None:
     """Show what each device sends in a step to average the gradients over the replicas."""
     if not plan.parameters or replicas == 1:
         return
+    # One device holds the gradients of only its own part of the model.
     gradient_bytes = bytes_per_parameter(plan).gradient * plan.parameters / plan.model_parallel
     # An all-reduce passes the data round twice. ZeRO stage 3 does so three times: once for the
     # gradients, and twice to gather the weights.
@@ -96,7 +98,7 @@ def precision(plan: Plan, finding: Finding) -> None:
         return
     if plan.known_gpu and not plan.known_gpu.has_bf16:
         finding.fail(f"A {plan.known_gpu.name} has no bf16.", "Use fp16 with loss scaling.")
-    elif plan.engine and not plan.engine.has_bf16:
+    elif plan.engine and not plan.engine.has_bf16:  # this machine's own device, like an older CPU
         finding.warn("This device has no bf16, and can be 100 times slower with it.", "Use fp32.")
 
 

@@ -47,7 +47,8 @@ class ParameterBytes(NamedTuple):
 
 def bytes_per_parameter(plan: Plan) -> ParameterBytes:
     """Return the bytes that one parameter takes in training, at the plan's precision."""
-    is_steadygpt = plan.engine is not None
+    is_steadygpt = plan.engine is not None  # a plan file, for anyone's trainer, has no engine
+    # Master weights are the fp32 copy that mixed precision keeps. None (not stated) counts as kept.
     has_only_16_bit_weights = plan.master_weights is False and plan.precision != "fp32"
     if has_only_16_bit_weights:
         # steadygpt keeps Adam's two moments in 16 bits too. Other trainers are taken to use fp32.
@@ -86,8 +87,9 @@ def estimate(plan: Plan, stage: int) -> Memory:
 def _estimate_for_any_trainer(plan: Plan, states: Memory) -> Memory:
     """Add the activations and the logits to `states`, for a plan file, whose trainer is unknown.
 
-    The numbers are those of Korthikanti et al., arXiv 2205.05198, with sequence parallelism. A
-    pipeline changes nothing: its first stage holds as many batches as there are stages.
+    The numbers are those of Korthikanti et al., arXiv 2205.05198, with sequence parallelism, which
+    divides the tokens among the tensor-parallel devices. A pipeline of n stages saves nothing: its
+    first stage has 1 / n of the layers, but holds the activations of n batches.
     """
     if not (plan.layers and plan.emb_dim and plan.context_length and plan.batch_size):
         return states
@@ -116,6 +118,7 @@ def _estimate_for_steadygpt(plan: Plan, engine: Engine, stage: int, states: Memo
     and the buffers of a step are added.
     """
     states = Memory(
+        # Extra weights are frozen ones beside the model's, like a teacher's.
         weights=states.weights * (1 + engine.extra_weights_share),
         gradients=engine.trained_share * states.gradients,
         optimizer=engine.trained_share * states.optimizer,
@@ -207,7 +210,7 @@ def _overhead_bytes(
     is_mixed_precision = plan.precision != "fp32" and plan.master_weights
     if is_mixed_precision:
         # Autocast copies the weights in 16 bits. Under FSDP, about one layer's exist at a time.
-        copies_bytes = (all_blocks_bytes + head_bytes) / 2
+        copies_bytes = (all_blocks_bytes + head_bytes) / 2  # half the bytes of fp32
         overhead += copies_bytes / shape.n_layers if is_fsdp else copies_bytes
     if shape.tie_weights and engine.trained_share == 1:
         # The tied matrix gets a gradient as embedding and one as head, before the two are added.

@@ -22,7 +22,7 @@ def memory(plan: Plan, finding: Finding) -> None:
     if not plan.parameters:
         finding.unstated("parameters")
         return
-    needed = estimate(plan, plan.zero_stage or 0)
+    needed = estimate(plan, stage=plan.zero_stage or 0)
     shardings = _OUR_SHARDINGS if plan.engine else _ZERO_SHARDINGS
     bytes_by_sharding = {name: estimate(plan, stage).total for stage, name in shardings.items()}
     _show_working(plan, finding, needed, bytes_by_sharding)
@@ -65,7 +65,8 @@ def _report_shortage(
     A certain shortage is a failure, and one within the estimate's error is a warning. `message`
     states both sizes. `fitting_shardings` names the shardings that would fit, the least first.
     """
-    # A plan that does not state its devices or its sharding may still fit, so only ask for those.
+    # If the plan leaves its devices or its sharding open, some choice of them may still fit. Then
+    # report no shortage, and only ask the user to state them.
     missing = plan.missing("devices_per_node", "zero_stage")
     may_yet_fit = fitting_shardings or not plan.devices
     if missing and may_yet_fit:
@@ -91,9 +92,10 @@ def _show_working(
     parameters = f"{brief(plan.parameters or 0)} parameters"
     if plan.model_parallel > 1:
         parameters += f" / {plan.model_parallel} model-parallel"
-    byte_counts = " + ".join(f"{count:g}" for count in bytes_per_parameter(plan))
-    finding.show(f"{parameters} x ({byte_counts}) bytes, before sharding")
+    weight_gradient_optimizer = " + ".join(f"{count:g}" for count in bytes_per_parameter(plan))
+    finding.show(f"{parameters} x ({weight_gradient_optimizer}) bytes, before sharding")
     if plan.engine and plan.engine.trained_share < 1:
+        # "The last two" of those three terms are the gradient and the optimizer's state.
         finding.show(f"under LoRA, only {plan.engine.trained_share:.1%} of them have the last two")
 
     parts = {

@@ -80,6 +80,7 @@ def _add_absent_text(plan: Plan, data: TextDataModule) -> None:
     assert plan.unique_tokens
     reading = data.text.reading
     names = [f"{Place(path)} (not at hand, so not measured)" for path in reading.paths]
+    # Map each source's name to its share of the mix, or to None if no weights are set.
     plan.sources = dict(zip_longest(names, data.settings.weights or []))
     # A set's size is known only if it is split off the training text, not read from other files.
     plan.val_tokens = None if reading.val_paths else reading.val_fraction * plan.unique_tokens
@@ -121,6 +122,7 @@ def _add_cleaning(plan: Plan, data: TextDataModule) -> None:
     """Fill in whether duplicates are removed, and whether any filter for quality is on."""
     reading = data.text.reading
     plan.dedup = reading.dedup != "none"
+    # A minimum of 0, or a maximum share of 1, lets every document through.
     plan.quality_filter = (
         reading.min_chars > 0 or reading.max_symbol_share < 1 or reading.max_repeated_lines < 1
     )

@@ -56,7 +56,7 @@ def with_outline(stated: Plan, run: Run, length: RunLength) -> Plan:
 
 def _zero_stage(strategy: object) -> int:
     """Return the ZeRO stage that `trainer.strategy` amounts to."""
-    if strategy in SHARDED:
+    if strategy in SHARDED:  # the FSDP strategies, which shard the weights too
         return 3
     return 1 if strategy == "zero" else 0
 
@@ -90,11 +90,13 @@ def _engine_of(run: Run, length: RunLength) -> Engine:
 def _add_schedule(plan: Plan, run: Run, length: RunLength) -> None:
     """Fill in the steps at which the warmup and the decay end."""
     hparams = run.module.hparams
-    # The horizon is the length that the run began with, which a resume may have changed.
+    # By default the decay ends at the horizon: the number of steps that the run began with. A
+    # resume may have changed `length.steps` since.
     decay_steps = hparams["decay_steps"] or run.state.horizon or length.steps
     plan.warmup_steps = warmup_steps(hparams["warmup"], decay_steps)
     plan.decay_steps = decay_steps
-    # The decay's end may have been moved during the run. The latest change holds.
+    # The decay's end may have been moved during the run. `decay_changes` maps the step of each
+    # change to the new end, and the latest change holds.
     new_end_by_step = hparams.get("decay_changes")
     if new_end_by_step:
         latest_change = max(new_end_by_step, key=int)  # keys that have been through JSON are text
@@ -129,7 +131,7 @@ def _with_background_saves(plan: Plan, background: bool | str) -> Plan:
     with_copy = replace(plan, engine=replace(plan.engine, saves_in_background=True))
     if background != "auto":
         return with_copy
-    needed = estimate(with_copy, plan.zero_stage or 0)
+    needed = estimate(with_copy, stage=plan.zero_stage or 0)
     allowed_bytes = LARGEST_SHARE_OF_MEMORY * (plan.device_memory_gb or 0) * 1e9
     checkpoint_bytes = needed.weights + needed.optimizer
     fits = needed.total <= allowed_bytes

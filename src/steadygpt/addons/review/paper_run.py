@@ -51,8 +51,8 @@ def _planned_device(config: Namespace) -> torch.device | None:
     """Return the device that the config is for, or None if that is not on this machine."""
     if config.trainer.accelerator == "auto" and not config.plan.gpu:
         return settle_device(config, "fit")  # the device that `fit` would choose
-    # The user has named the hardware. `fit` would refuse it if absent, but a review goes on. Of
-    # `settle_device`, only this step is needed, which must precede a CPU's first bf16 kernel.
+    # The user has named the hardware. `settle_device` would refuse hardware that is absent, so it
+    # is skipped. Its call of `limit_kernel_caches` is still needed, before any bf16 work on a CPU.
     limit_kernel_caches()
     if config.plan.gpu:  # like H100, to be reviewed in place of this machine
         return None

@@ -61,9 +61,9 @@ _PRECISION_SPELLINGS = {
 # Like "cost", "total_budget" or "cost_usd"
 _COST_KEY = re.compile("(total_)?(cost|budget)(_[a-z]+)?")
 # Like "no" or "not yet."
-_NO = re.compile(r"(false|no?|none|off|0|never|disabled|not (yet|used|done))\.?")
+_MEANS_NO = re.compile(r"(false|no?|none|off|0|never|disabled|not (yet|used|done))\.?")
 # Like "yes", or the name of a method, as in "dedup: MinHash at 0.8"
-_YES = re.compile(
+_MEANS_YES = re.compile(
     r"(true|y|yes|on|1|enabled)\.?$|.*\b(dynamic|static|auto|exact|near|fuzzy|min-?hash|simhash|lsh"
     r"|semantic|semdedup|suffix|bloom|url|hash|classifier|fasttext|heuristics?|perplexity|rules"
     r"|gopher|c4|full|selective|flash|fa[234]|sdpa|fp32)"
@@ -216,7 +216,8 @@ def _parse_sources(typed: Any) -> dict[str, float | None]:
         return {str(name): None for name in names}
     shares: dict[str, float | None] = {}
     for name, share in typed.items():
-        # Shares are relative to their sum, so 80% may be read as 80. A blank share is None.
+        # Shares are relative to their sum, so 80% may be read as 80. A share that was left blank
+        # arrives as None, which `str` turns into "None".
         text = str(share).removesuffix("%")
         shares[str(name)] = None if text == "None" else amount(text)
     return shares
@@ -237,9 +238,9 @@ def _parse_yes_or_no(typed: object) -> bool:
     A method's name counts as yes, as in "dedup: MinHash". "MinHash, maybe later" is unclear.
     """
     text = str(typed).lower().strip()
-    if _NO.fullmatch(text):
+    if _MEANS_NO.fullmatch(text):
         return False
-    if _YES.match(text) and not _DOUBT.search(text):
+    if _MEANS_YES.match(text) and not _DOUBT.search(text):
         return True
     raise ValueError(typed)
 
@@ -251,6 +252,7 @@ def _parse_number(key: str, typed: object) -> float:
         return 0
     if key.endswith("_gb"):
         text = text.removesuffix("gb")
+    # `amount` reads suffixes like k, M and B, and raises ValueError for what is no number.
     value = amount(text[:-1]) / 100 if text.endswith("%") else amount(text)
 
     number_type = KEYS[key]

@@ -59,7 +59,7 @@ def disk_bytes(plan: Plan) -> float | None:
 
 def _saved_bytes_per_parameter(plan: Plan) -> float:
     """Return what a checkpoint holds for a parameter. A frozen one has no optimizer state."""
-    if not plan.engine:
+    if not plan.engine:  # a plan file, which tells nothing of frozen weights
         return SAVED_WEIGHT_BYTES + SAVED_OPTIMIZER_BYTES
     # Extra weights are those that the module holds beside the model's, like a teacher's.
     weight_bytes = SAVED_WEIGHT_BYTES * (1 + plan.engine.extra_weights_share)

@@ -84,7 +84,7 @@ def _add_memory_and_disk(resources: Resources, plan: Plan) -> None:
     """Fill in each device's memory, and the disk space of the checkpoints."""
     if not plan.parameters:
         return
-    needed = memory.estimate(plan, plan.zero_stage or 0)
+    needed = memory.estimate(plan, stage=plan.zero_stage or 0)
     resources.memory_bytes = needed.total
     resources.disk_bytes = disk_bytes(plan)
     caveat = ", before activations" if needed.activations is None else ""

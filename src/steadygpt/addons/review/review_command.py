@@ -34,7 +34,7 @@ def review(arguments: list[str]) -> None:
 
     Example: steadygpt review --config configs/gpt_small.yaml --measure
     """
-    options, settings = _parse(arguments)
+    options, settings = _parse(arguments)  # `settings` are the arguments that `fit` would take
     budget_plan = None
     if options.plan:
         _refuse_config_flags(options, settings)

@@ -21,41 +21,43 @@ _PATH_LINE = re.compile(r"^ +path: (\S+)", re.MULTILINE)
 def stated_plan(run: Run) -> Plan:
     """Return a plan that holds only the facts and the reasons in the run's `plan.*` settings."""
     plan = Plan()
-    shipped_configs = [file.read_text("utf-8") for file in (ROOT / "configs").glob("*.yaml")]
+    shipped_yamls = [file.read_text("utf-8") for file in (ROOT / "configs").glob("*.yaml")]
     for key, value in run.settings["plan"].items():
         if value is None:
             continue
         is_fact = key not in CHECKS  # like `gpu`. A key that names a check holds a reason
         if is_fact:
             setattr(plan, key, read_value(key, value, "plan."))
-        elif _reason_applies(key, value, shipped_configs, run.data.text.reading.paths):
+        elif _reason_applies(key, value, shipped_yamls, run.data.text.reading.paths):
             plan.reasons[key] = value
     return plan
 
 
 def _reason_applies(
-    check: str, reason: str, shipped_configs: list[str], text_paths: tuple[str, ...]
+    check: str, reason: str, shipped_yamls: list[str], text_paths: tuple[str, ...]
 ) -> bool:
     """Tell whether a reason holds for this run's text.
 
     A reason that the user wrote always holds. A reason from a shipped config holds only for that
     config's text, so that a copy of the config does not silence a check on other text.
-    `shipped_configs` are the contents of those files.
+    `shipped_yamls` are the contents of those files.
     """
-    origins = [config for config in shipped_configs if f"{check}: {reason}\n" in config]
-    if not origins:
+    yamls_with_reason = [
+        yaml_text for yaml_text in shipped_yamls if f"{check}: {reason}\n" in yaml_text
+    ]
+    if not yamls_with_reason:
         return True
-    return any(_is_text_of(config, text_paths) for config in origins)
+    return any(_trains_on_text_of(yaml_text, text_paths) for yaml_text in yamls_with_reason)
 
 
-def _is_text_of(config: str, text_paths: tuple[str, ...]) -> bool:
+def _trains_on_text_of(yaml_text: str, text_paths: tuple[str, ...]) -> bool:
     """Tell whether a run trains on the text that a shipped config names, or on a copy of it.
 
-    `config` is the content of that YAML file, and `text_paths` is the run's `data.path`. A copy
+    `yaml_text` is the content of that config, and `text_paths` is the run's `data.path`. A copy
     under another name is recognized by its SHA-256.
     """
-    path_line = _PATH_LINE.search(config)
-    if len(text_paths) > 1 or not path_line:
+    path_line = _PATH_LINE.search(yaml_text)
+    if len(text_paths) > 1 or not path_line:  # a mix of several texts is never the config's text
         return False
     shipped_path = path_line[1]
     if text_paths[0] == shipped_path:

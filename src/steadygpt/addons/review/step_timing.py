@@ -47,6 +47,7 @@ def time_step(
         """Train as a run does, which also reads the gradient's norm at each step."""
         micro_batch()
         gradients = [weight.grad for weight in copy.network.parameters() if weight.grad is not None]
+        # The value is unused. `float` waits for the device, as reading the norm does in a run.
         float(torch.nn.utils.get_total_norm(gradients))
         optimizer.step()
         optimizer.zero_grad()
@@ -85,6 +86,7 @@ def _gentle_optimizer(module: Any, device: torch.device, precision: str) -> torc
     At the full rates and with no warmup, the network could diverge. It would then compute at
     another speed than in a real run.
     """
+    # `horizon` is the run's length. Here it only scales Muon's momentum warmup, so 1 serves.
     optimizer = module.build_optimizer(fused=device.type in ("cpu", "cuda"), horizon=1)
     for group in optimizer.param_groups:
         group["lr"] *= 0.01

@@ -29,11 +29,13 @@ class BpeDropout:
         """Split each token with a chance of `rate` into the two tokens that it was merged from.
 
         The new parts may be split in turn, until a round splits no token.
+        `tokens` is one window's ids, (length,). The result spells the same text, and may be longer.
         """
         generator = np.random.default_rng(seed)
         # Each token gets one chance to be split. After a round, only the new parts are untried.
         is_untried = np.ones(len(tokens), bool)
         while True:
+            # `self.parts[id]` is the pair of ids that a token was merged from, or `NO_PART` twice.
             has_parts = self.parts[tokens, 0] > NO_PART
             is_split = is_untried & has_parts & (generator.random(len(tokens)) < self.rate)
             if not is_split.any():

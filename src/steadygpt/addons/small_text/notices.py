@@ -27,7 +27,7 @@ class NoEffectNotices(Callback):
         text = text_of(trainer)
         asks_for_dropout = text and vars(text.settings)["bpe_dropout"]
         stream = state_of(trainer).stream  # describes the training loader
-        loader_applies_dropout = stream and stream.augmented_share
+        loader_applies_dropout = stream and stream.augmented_share  # 0 if it varies no window
         if is_rank_zero and asks_for_dropout and not loader_applies_dropout:
             log.warning(
                 "No effect, since it needs plain text, a BPE tokenizer and a StepSampler: "

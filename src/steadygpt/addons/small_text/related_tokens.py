@@ -30,15 +30,15 @@ MEASURED_VOCABULARIES = range(512, 16_385)  # where `auto` is known to help
 class Relatives:
     """Groups of tokens that are spelled alike. Each token is in one group of each kind."""
 
-    def __init__(self, spellings: Sequence[Sequence[Hashable]], device: torch.device) -> None:
+    def __init__(self, token_keys: Sequence[Sequence[Hashable]], device: torch.device) -> None:
         """Number the groups, and index them for `share`.
 
-        `spellings` has a list of keys for each token, one for each kind of group, like its first
-        letter and its first two. Tokens with the same key of a kind form a group.
+        `token_keys` has one key for each token and kind of group. One kind is the first letter,
+        and another is the first two letters: "cat" and "car" are both in the groups "c" and "ca".
         """
         id_by_group: dict[Hashable, int] = {}  # a group is a pair of a kind and a key
         ids_by_token = []
-        for keys in spellings:
+        for keys in token_keys:
             # `enumerate` pairs each key with its kind. A group that is new gets the next id.
             group_ids = [id_by_group.setdefault(pair, len(id_by_group)) for pair in enumerate(keys)]
             ids_by_token.append(group_ids)
@@ -51,7 +51,8 @@ class Relatives:
         self.tokens_by_group = flat_group_ids.argsort(stable=True) // kinds
         self.group_offsets = group_sizes.cumsum(0) - group_sizes
 
-        # A token's groups divide the strength among them, and a large group's sum is damped.
+        # Each of a token's `kinds` groups gets an equal part of STRENGTH. A large group sums many
+        # gradients, so its weight is lowered.
         damping = group_sizes.unsqueeze(1) ** SIZE_EXPONENT
         self.group_weights = STRENGTH / kinds / damping  # (groups, 1)
 
@@ -75,7 +76,7 @@ class RelatedTokens(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         """Group the tokens, and have their gradients shared just before each update."""
-        self._tables: list[tuple[Tensor, Relatives]] = []
+        self._weights_and_relatives: list[tuple[Tensor, Relatives]] = []
         tokenizer = _tokenizer_to_relate(pl_module)
         if tokenizer is None:
             return
@@ -84,15 +85,15 @@ class RelatedTokens(Callback):
         # The head groups tokens by how they begin, and the embedding by how they end.
         beginnings = [_group_keys(text, [text[:n] for n in SHARED_LETTERS]) for text in texts]
         endings = [_group_keys(text, [text[-n:] for n in SHARED_LETTERS]) for text in texts]
-        for layer, spellings in ((gpt.head, beginnings), (gpt.token_embedding, endings)):
+        for layer, token_keys in ((gpt.head, beginnings), (gpt.token_embedding, endings)):
             weight = getattr(layer, "weight", None)  # a head of the user's own may have none
             if weight is not None:
-                self._tables.append((weight, Relatives(spellings, weight.device)))
+                self._weights_and_relatives.append((weight, Relatives(token_keys, weight.device)))
         before_update(trainer.optimizers[0], self._share_gradients)
 
     def _share_gradients(self) -> None:
         """Add to each token's gradient, in the head and the embedding, a share of related ones."""
-        for weight, relatives in self._tables:
+        for weight, relatives in self._weights_and_relatives:
             if weight.grad is not None:
                 # Under FSDP, related tokens lie in other shards. So gather the whole gradient, and
                 # shard the result again. Without FSDP, those calls change nothing.
@@ -115,6 +116,7 @@ def _tokenizer_to_relate(module: Any) -> Tokenizer | None:
     If the module does not allow sharing, `related_tokens: true` raises an error, and `auto` gives
     None. `auto` also gives None outside the cases in which sharing was measured to help.
     """
+    # `may_relate_tokens` is true for `related_tokens: true`, and for `auto` under Muon.
     if not (is_gpt_module(module) and may_relate_tokens(module.hparams)):
         return None
     is_demanded = module.hparams["related_tokens"] is True

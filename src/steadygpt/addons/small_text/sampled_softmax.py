@@ -28,7 +28,8 @@ def sampled_loss(features: Tensor, weight: Tensor, targets: Tensor, share: float
     is_kept = torch.rand_like(chances) < chances
     kept_tokens = is_kept.nonzero().squeeze(1)
 
-    # Turn each target from an id in the vocabulary into an index among the kept tokens.
+    # Turn each target from an id in the vocabulary into an index among the kept tokens. A negative
+    # target stays as it is, and is clamped only to make the look-up valid.
     kept_index_by_id = is_kept.cumsum(0) - 1  # (vocab,)
     target_indices = torch.where(is_scored, kept_index_by_id[targets.clamp(min=0)], targets)
 

@@ -38,8 +38,8 @@ def sweep(arguments: list[str]) -> None:
         options, fit_arguments = _options_parser().parse_known_args(arguments)
     except argparse.ArgumentError as error:
         raise UserError(f"{redacted(str(error))}. See steadygpt sweep --help.") from None
-    require_at_least(1, "--", seeds=options.seeds, jobs=options.jobs)
-    varied = parse_varied(options.vary)
+    require_at_least(1, "--", seeds=options.seeds, jobs=options.jobs)  # "--" prefixes the names
+    varied = parse_varied(options.vary)  # like {"model.peak_lr": ["0.001", "0.003"]}
     _check_fit_arguments(fit_arguments)
     target_flops = _flops_to_predict(options.predict)
     _check_trial_count(varied, options.seeds)

@@ -93,7 +93,8 @@ def is_within_noise(first: Group, second: Group) -> bool | None:
     degrees_of_freedom = gap_variance**2 / (first_term + second_term)
     margin = _noise_margin(gap_variance, degrees_of_freedom)
 
-    # The paired test, which needs a score for every seed in both groups.
+    # The paired test, which needs a score for every seed in both groups. Both lists of scores are
+    # then in the same order of seeds.
     if first_count == len(first.runs) == second_count == len(second.runs):
         gaps = [a - b for a, b in zip(first.scores, second.scores, strict=True)]
         mean_gap_variance = variance(gaps) / len(gaps)
@@ -121,7 +122,7 @@ def verdict(ranked_groups: list[Group]) -> str:
         return "No trial has a score."
     if not others:
         return f"Over {counted(len(best.scores), 'seed')}, the mean is {best.mean:.4f}."
-    if best.std is None:
+    if best.std is None:  # it has only one score
         return f"The best is {best.label}. With one seed the noise is unknown, so add --seeds 3."
     close_labels = [group.label for group in others if is_within_noise(best, group)]
     if close_labels:

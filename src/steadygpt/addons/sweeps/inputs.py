@@ -91,7 +91,7 @@ def _argument_hashes(value: Any) -> list[str]:
     hashes = []
     for name in _strings_in(value):
         path = os.path.expanduser(name)
-        # The current folder is left out, since the sweep itself changes it.
+        # The current folder is left out: the sweep writes its runs there, which changes the hash.
         if not os.path.exists(path) or os.path.samefile(path, "."):
             continue
         try:
@@ -119,11 +119,12 @@ def _source_files(settings: dict[str, Any]) -> set[Path]:
 
     An edit to any of these files could change the trial's result.
     """
-    # A class is named like my_module.MyClass, and parsing the settings has imported its module.
+    # A class is named like my_module.MyClass, and parsing the settings has imported its module. So
+    # cut every string at its last dot, and keep the results that name an imported module.
     possible_modules = {text.rpartition(".")[0] for text in _strings_in(settings)}
-    own_modules = possible_modules & sys.modules.keys()
+    named_modules = possible_modules & sys.modules.keys()
     package_folder = Path(steadygpt.__file__).parent
-    return {*package_folder.rglob("*.py"), *own_files(own_modules)}
+    return {*package_folder.rglob("*.py"), *own_files(named_modules)}
 
 
 def _strings_in(value: Any) -> Iterator[str]:

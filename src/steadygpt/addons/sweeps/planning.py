@@ -92,6 +92,8 @@ def plan_sweep(fit_arguments: list[str], varied: dict[str, list[str]], seeds: in
         fit = _check_fit(varying.arguments_for(combination, fit_arguments, combinations))
         if not groups:  # the root cannot be varied, so the first group's holds for all
             folder = fit.root / LOGS / folder_name
+        # The value "n/a", of a class's argument that this combination does not use, has no entry
+        # in `shown_values` and is shown as it is.
         shown_settings = {
             key: shown_values[key].get(value, value) for key, value in combination.items()
         }

@@ -48,7 +48,10 @@ def _plot_scores(figure: Figure, groups: list[Group], shown_values: dict[str, li
 
 
 def _plot_score_by_setting(axes: Axes, groups: list[Group], key: str, values: list[str]) -> None:
-    """Plot the score against one setting, with a line for each combination of the others."""
+    """Plot the score against one setting, with a line for each combination of the others.
+
+    `key` is the setting, like "model.peak_lr", and `values` are its values as text.
+    """
     # If all values are numbers, each is its own x, and lines join the points. If `float` fails,
     # the values are names: those stand evenly spaced, and are not joined since they have no order.
     axes.margins(x=0.15)
@@ -59,7 +62,7 @@ def _plot_score_by_setting(axes: Axes, groups: list[Group], key: str, values: li
         line_style = "none"
     else:
         line_style = "solid"
-        if min(x_by_value.values()) > 0:
+        if min(x_by_value.values()) > 0:  # a logarithmic axis cannot show 0 or less
             axes.set_xscale("log")
             axes.xaxis.set_minor_locator(NullLocator())
 

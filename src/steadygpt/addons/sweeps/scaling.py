@@ -65,6 +65,7 @@ def fit_scaling(ranked_groups: list[Group], target_flops: float | None) -> Scali
 
     Without `target_flops`, it predicts a run of ten times the largest group's FLOPs.
     """
+    # The groups that score better than every cheaper group, in order of rising FLOPs.
     frontier = _frontier(ranked_groups)
     if len(frontier) < _FEWEST_SIZES:
         return None
@@ -125,7 +126,8 @@ def scaling_curve(
     scale = math.exp(intercepts[median_index])
     predicted = floor + scale * target_flops**-exponent
 
-    # The interval holds 90% of the predictions of curves with a random floor and random noise.
+    # For the interval, refit many times: draw a floor by its weight, add random noise to the
+    # points, and predict. The interval holds the middle 90% of those predictions.
     rng = np.random.default_rng(0)
     predictions = []
     for random_floor in rng.choice(floors, _RANDOM_CURVES, p=weights / weights.sum()):

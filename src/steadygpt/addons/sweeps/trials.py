@@ -106,11 +106,15 @@ class Trial:
         return self.root.rename(self.root.with_name(f"set_aside_{number}"))
 
     def start(self, slot: Slot) -> "subprocess.Popen[bytes]":
-        """Launch `fit` for this trial, which resumes it if it has begun before."""
+        """Launch `fit` for this trial, which resumes it if it has begun before.
+
+        `slot` is the environment variables that give the trial its GPUs and its threads.
+        """
         command = [sys.executable, "-m", "steadygpt", "fit", *self.arguments, "--auto_resume"]
         command.append(f"--trainer.default_root_dir={self.root}")
 
-        # The new process must import this very steadygpt, and the user's own modules.
+        # The new process must import this very steadygpt, and the user's own modules. `filter`
+        # drops the empty entries of `sys.path`.
         package_parent = Path(steadygpt.__file__).parents[1]
         python_path = os.pathsep.join([str(package_parent), *filter(None, sys.path)])
 
@@ -157,10 +161,10 @@ def slots(
         )
 
     threads_per_process = max(1, cores // jobs // processes)
-    threads = {"OMP_NUM_THREADS": str(threads_per_process)}
+    thread_env = {"OMP_NUM_THREADS": str(threads_per_process)}
     if device.type != "cuda":
-        return [threads] * jobs
-    return [threads | {"CUDA_VISIBLE_DEVICES": _gpus_for(job, processes)} for job in range(jobs)]
+        return [thread_env] * jobs
+    return [thread_env | {"CUDA_VISIBLE_DEVICES": _gpus_for(job, processes)} for job in range(jobs)]
 
 
 def _gpus_for(job: int, processes: int) -> str:
@@ -210,7 +214,8 @@ def run_trials(trials: list[Trial], free_slots: list[Slot]) -> None:
             time.sleep(_POLL_SECONDS)
             exited_jobs = [job for job in jobs if job.process.poll() is not None]
             for job in exited_jobs:
-                # If this raises, the job must still be in `jobs`, for `_stop` to set it aside.
+                # Check before removing the job: if this raises, `_stop` finds the job in `jobs`,
+                # and renames its folder so that the doubtful result is not reused.
                 _require_unchanged_inputs(job.trial)
                 jobs.remove(job)
                 free_slots.append(job.slot)

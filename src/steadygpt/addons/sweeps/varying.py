@@ -108,6 +108,7 @@ def without_secrets(key: str, typed: str) -> str:
             public_value = scrubbed(value)
             if public_value != value:  # without a secret, it keeps the spelling that was typed
                 return json.dumps(public_value, default=str)
+    # Plain text may be a URL, whose password or signature is removed.
     return redacted(Place(typed).saved)
 
 
@@ -136,13 +137,13 @@ def combinations_of(varied: dict[str, list[str]]) -> list[Combination]:
     For example, the values of model.optimizer.momentum make no difference to adamw. Such an
     argument gets the value `UNUSED`, and the combinations that are then equal count once.
     """
-    distinct = {}
+    combination_by_values = {}
     for values in product(*varied.values()):
         combination = dict(zip(varied, values, strict=True))
         unused_keys = [key for key in combination if _is_unused_argument(key, combination)]
         combination |= dict.fromkeys(unused_keys, UNUSED)
-        distinct[tuple(combination.values())] = combination
-    return list(distinct.values())
+        combination_by_values[tuple(combination.values())] = combination
+    return list(combination_by_values.values())
 
 
 def arguments_for(
@@ -161,6 +162,7 @@ def arguments_for(
         key = words[0][2:].partition("=")[0]  # from --KEY or --KEY=VALUE
         if all(_is_unused_argument(key, other) for other in all_combinations):
             raise UserError(f"No group of this sweep has a class that takes {key}. Leave it out.")
+        # Like model.optimizer.momentum, if model.optimizer is varied.
         is_below_varied_setting = bool(_varied_parent_value(key, combination))
         if not is_below_varied_setting:
             plain_settings += words

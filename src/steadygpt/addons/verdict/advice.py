@@ -34,11 +34,12 @@ def add_next_step(
     has_overfitted = last_loss > (1 + OVERFIT_RISE) * best_loss
     has_trained_enough = verdict.recites_often or has_hurt_chosen_answers
 
+    # The first of these cases that applies gives the advice, so their order is their priority.
     advice = []
     # The base, which the fine-tune began from, may have been trained on the held-out text.
     if verdict.is_flattered_by_base:
         advice.append("For a true score, give text that the base has not seen as data.val_path.")
-    elif verdict.is_worse:
+    elif verdict.is_worse:  # than the model that the fine-tune began from
         advice.append("Keep the model that you began with.")
     elif has_overfitted:
         advice.append(
@@ -59,7 +60,11 @@ def add_next_step(
 
 
 def _read_only_a_sample(run: "Run", text: TextOnDisk) -> bool:
-    """Tell whether `data.max_train_bytes` has cut a source's training text down."""
+    """Tell whether `data.max_train_bytes` has cut a source's training text down.
+
+    That is inferred from a source whose size is near the limit, since a sample does not meet the
+    limit exactly.
+    """
     most_bytes = run.settings["data"].get("max_train_bytes") or math.inf
     largest_bytes = max(source.parts["train"].bytes for source in text.card.sources)
     return largest_bytes > NEAR_THE_LIMIT * most_bytes

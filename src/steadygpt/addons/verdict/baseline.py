@@ -64,11 +64,14 @@ def _targets_of_windows(text: TextOnDisk, part: Part, length: int, numbers: Toke
 
     The part is cut into windows of `length` tokens. Of a chat, only the answers are predicted.
     """
+    # With chats, read a layout that pads each chat to its own window. For plain text there is no
+    # such layout (None), so read the part's tokens as they are stored.
     source = text.corpus.example_windows(part, length) or text.corpus.held[part]
     last_token = len(source) - 1  # a window that begins there has nothing to predict
     starts = [start for start in (numbers * length).tolist() if start < last_token]
-    # A window's targets are the `length` tokens after its first. `read` cuts all its rows to the
-    # shortest, so the last window, in which the text may end, is read on its own.
+    # `read` returns a row for each start, and `1:` keeps the row's targets: all but its first
+    # token. `read` cuts all rows to the shortest, so the last window, in which the text may end,
+    # is read on its own.
     tokens = source.read(starts[-1:], length + 1)[0, 1:]
     if len(starts) > 1:
         earlier_tokens = source.read(starts[:-1], length + 1)[:, 1:].ravel()

@@ -15,31 +15,35 @@ from steadygpt.seams.examples import ExampleWindows
 def sample_chats(
     windows: ExampleWindows, sides: int, tokenizer: Tokenizer, token_count: int
 ) -> tuple[list[Excerpt], bool]:
-    """Return evenly spaced chats of about `token_count` tokens, and whether those are all chats.
+    """Pick evenly spaced chats that have about `token_count` tokens together.
 
-    `sides` is 2 for preference pairs, and otherwise 1. A pair gives only its chosen answer.
+    Return an excerpt of each, and whether every chat of the training set was picked. `windows`
+    holds the chats end to end, each padded to `windows.length` tokens. `sides` is 2 for preference
+    pairs, and otherwise 1. A pair gives only its chosen answer.
     """
     tokens_per_chat = windows.mean_tokens / sides
     affordable_chats = max(1, int(token_count / max(1, tokens_per_chat)))
-    all_chats = len(windows) // windows.length  # `len` counts the tokens of all windows
-    chat_count = min(all_chats, affordable_chats)
+    total_chats = len(windows) // windows.length  # `len` counts the tokens of all windows
+    chat_count = min(total_chats, affordable_chats)
     excerpts = []
-    chat_numbers = np.linspace(0, all_chats - 1, chat_count).round().astype(int).tolist()
+    chat_numbers = np.linspace(0, total_chats - 1, chat_count).round().astype(int).tolist()
     for number in chat_numbers:
         window = windows.read([number * windows.length], windows.length)[0]
         excerpt = _excerpt_of(window, tokenizer)
         if excerpt is not None:
             excerpts.append(excerpt)
-    return excerpts, chat_count == all_chats
+    return excerpts, chat_count == total_chats
 
 
 def _excerpt_of(window: Tokens, tokenizer: Tokenizer) -> Excerpt | None:
     """Turn a chat's window into an excerpt that compares its answers, or None if all are blank."""
-    # A token that is not scored, like a prompt's, is stored as its complement, which is negative.
+    # A token that is not scored, like a prompt's, is stored as `~id`, which is negative. So the
+    # larger of a value and its complement is always the real id.
     tokens = np.maximum(window, ~window)
     is_compared = window >= 0
     is_compared[0] = False  # nothing predicts the first token
-    # A plain document among chats has no prompt, and is scored from its second token on.
+    # A window may hold a plain document in place of a chat. A chat begins with an unscored prompt,
+    # so a scored second token marks a plain document.
     is_second_token_scored = is_compared[1:2].any()
 
     # A model that writes an answer's words has recited the answer, even if it then writes on. So

@@ -24,9 +24,10 @@ def add_seen_by_base(verdict: Verdict, run: "Run", text: TextOnDisk, seconds: fl
     base = in_current_form(run.state.request.get("base", {}))
     verdict.base_recites = base["recites"]
     share = trained_share(text.corpus, "val", verdict.scored_share, base["training_sets"], seconds)
+    # `share` is how much of the scored held-out text was found there. None means unknown.
     if share is None:
         verdict.left_out["base"] = "that text is not in the cache, or is too long to search"
-    elif share == 0 and base["has_unknown_text"]:
+    elif share == 0 and base["has_unknown_text"]:  # the text may be in what could not be searched
         verdict.left_out["base"] = "not all of that text is at hand"
     else:
         verdict.seen_by_base = share

@@ -40,8 +40,9 @@ def doubts_on_part(text: "TextOnDisk", part: Part, checkpoint: Checkpoint | None
     if share:
         return [overlap_sentence("The model was trained on {} of this text", share)]
 
-    # Preparing a text drops each training document that is a copy of held-out text. If more are
-    # dropped for this held-out text than in the checkpoint's run, that run kept the extra ones.
+    # Preparing a text drops each training document that is a copy of held-out text. If more
+    # documents are dropped now than in the checkpoint's run, that run kept the extra documents in
+    # its training text, although they are copies of this held-out text.
     stored_card = text.resumed.get("data")  # the card of the checkpoint's run
     if stored_card:
         new_copies = _dropped_copies(text.card) - _dropped_copies(DataCard.from_dict(stored_card))
@@ -96,6 +97,7 @@ class TrainedShare:
         """
         name = scores["model"]
         share = scores["trained_share"]
+        # `prepare` can refill the cache only for a run on text, and not on files of tokens.
         if share is None and is_from_text(self._run_card):
             prepare = display.command("prepare", "--ckpt_path", name)
             return (
@@ -115,13 +117,17 @@ class TrainedShare:
 
 
 def _flattery_note(name: str, share: float, unseen: Scores | None) -> str:
-    """Say that a share of the text was trained on, and give the score of the rest."""
+    """Say that a share of the text was trained on, and give the score of the rest.
+
+    `name` is the model's. `unseen` has the scores of the rest, or is None if there are none.
+    """
     remedy = "Score text that it has not seen."
     if unseen:
         amount = display.size(unseen["bytes"])
         remedy = f"On the other {amount} it needs {unseen['bits_per_byte']:.4f} bits per byte."
-    would_round_to_none_or_all = unseen and not 0.01 < share < 0.99
-    percent = f"{share:.1%}" if would_round_to_none_or_all else f"{share:.0%}"
+    # If some text is unseen, whole percents could show a misleading 0% or 100%.
+    needs_a_decimal = unseen and not 0.01 < share < 0.99
+    percent = f"{share:.1%}" if needs_a_decimal else f"{share:.0%}"
     return display.wrapped(
         f"{name} was trained on {percent} of this text, which flatters its score. {remedy}"
     )

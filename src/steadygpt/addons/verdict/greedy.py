@@ -81,7 +81,11 @@ def _cut_into_windows(model: LanguageModel, excerpt: Excerpt, number: int) -> It
 
 
 def _predict(model: LanguageModel, windows: list[_Window]) -> list[tuple[_Window, Tokens]]:
-    """Run the windows in batches, and pair each with the likeliest tokens at its positions."""
+    """Run the windows in batches, and pair each with the likeliest tokens at its positions.
+
+    A window's predictions are token ids, one for each of its `positions`. The pairs do not come in
+    the order of `windows`.
+    """
     # A batch takes the longest windows that are left, and so has little padding.
     waiting = sorted(windows, key=lambda window: len(window.inputs))
     predictions = []
@@ -113,5 +117,5 @@ def _likeliest(network: nn.Module, inputs: Tensor, vocab_size: int) -> Tensor:
         return network(inputs)[..., :vocab_size].argmax(-1)
     # A long chat's logits would take gigabytes at once, so the head gets a few positions at a time.
     positions_at_once = max(1, BATCH_TOKENS // len(inputs))
-    parts = network.features(inputs).split(positions_at_once, dim=1)
-    return torch.cat([network.head(part)[..., :vocab_size].argmax(-1) for part in parts], dim=1)
+    chunks = network.features(inputs).split(positions_at_once, dim=1)
+    return torch.cat([network.head(chunk)[..., :vocab_size].argmax(-1) for chunk in chunks], dim=1)

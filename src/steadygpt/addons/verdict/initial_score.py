@@ -71,6 +71,7 @@ def _validation_totals(trainer: Trainer, module: Any) -> tuple[float, float]:
         evaluating(module),
         trainer.precision_plugin.val_step_context(),
     ):
+        # `num_val_batches` has a count for each loader, after `trainer.limit_val_batches`.
         for batch in islice(loader, int(sum(trainer.num_val_batches))):
             targets = batch[1]
             nats += float(module.nats(trainer.strategy.batch_to_device(batch)))

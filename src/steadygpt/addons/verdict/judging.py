@@ -142,7 +142,7 @@ def _add_recitation(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Out
     forward_flops_per_token = 2 * count_parameters(model.network)
     token_count = tokens_to_check(forward_flops_per_token, trained_tokens)
     recitation = measure_recitation(model, text.corpus, token_count)
-    # Whoever turns the samples off wants none of the text to be shown.
+    # With `sample.max_new_tokens: 0` the user has turned samples off, so quote no text either.
     verdict.add_recitation(recitation, may_quote=bool(run.settings["sample"]["max_new_tokens"]))
     # The checked weights are the best validation's if that was the last one, or if `fit` has put
     # the best checkpoint's weights back as it ended.
@@ -181,6 +181,7 @@ def _add_comparisons(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Ou
     # A run on preference pairs is judged by the loss of its chosen answers.
     verdict.chosen_loss = outcome.best.get("val_chosen_loss")
     verdict.initial_chosen_loss = outcome.best.get("val_initial_chosen_loss")
+    # The remaining comparisons need bits per byte. With neither score, nothing can be judged.
     if verdict.bits_per_byte is None:
         if verdict.chosen_loss is None:
             verdict.left_out["all"] = "no validation gave it"

@@ -67,7 +67,7 @@ def in_current_form(stored: dict[str, Any]) -> Lineage:
 def _lineage_with(model: StoredModel, verdict: Verdict) -> Lineage:
     """Add the model's own training, and the verdict on it, to the lineage that it started from."""
     base = _inherited_lineage(model)
-    if not isinstance(model, Checkpoint):  # an export's file has its own training already
+    if not isinstance(model, Checkpoint):  # an export's stored lineage includes its own training
         return {"recitation": ""} | base
     training_set = _training_set_of(model)
     training_sets = base["training_sets"]
@@ -111,6 +111,7 @@ def _inherited_lineage(model: StoredModel) -> Lineage:
     run_settings = model.extras.get("settings", {}).get("model")
     settings = run_settings or model.contents.get("hyper_parameters")
     has_unknown_base = settings and settings.get("init_from")
+    # `in_current_form({})` is the lineage of a model whose training text is unknown.
     return in_current_form({}) if has_unknown_base else _FROM_SCRATCH
 
 
@@ -129,6 +130,7 @@ def _read_lineage_file(model: StoredModel) -> dict[str, Any]:
 
 def _record_of(model: StoredModel) -> dict[str, Any]:
     """Read the `run.json` of the run that holds a checkpoint. Any other model's is empty."""
+    # `holding` gives None for a checkpoint that was copied out of its run's folder.
     run = RunFolder.holding(model.path) if isinstance(model, Checkpoint) else None
     return read_record(run) if run else {}
 
@@ -160,8 +162,10 @@ def checked_lineage(model: StoredModel, network: str | None) -> Lineage:
     """
     training_set = _training_set_of(model)
     run_verdict = _verdict_on(model)
-    verdicts = {training_set: run_verdict}  # by the hash of the set that each has checked
-    verdicts.update(_check_sets(model, network, _unsettled_sets(model, run_verdict)))
+    # Each verdict is keyed by the hash of the training set that it has checked. A new check of the
+    # model's own set replaces the run's verdict.
+    verdicts = {training_set: run_verdict}
+    verdicts.update(_check_recitation_of_sets(model, network, _unsettled_sets(model, run_verdict)))
     for verdict in verdicts.values():
         quotations = verdict.quotations()
         if quotations:
@@ -190,8 +194,8 @@ def _unsettled_sets(model: StoredModel, run_verdict: Verdict) -> list[str]:
     return unsettled
 
 
-def _check_sets(
-    stored: StoredModel, network: str | None, training_sets: list[str]
+def _check_recitation_of_sets(
+    stored: StoredModel, network_class: str | None, training_sets: list[str]
 ) -> dict[str, Verdict]:
     """Check whether the model recites each of these training sets, which are given as hashes.
 
@@ -206,7 +210,7 @@ def _check_sets(
         if corpus.card.has_examples and not can_read_examples():
             continue  # the add-on that lays chats out has been deleted
         if model is None:
-            model = build(stored, choose_device("auto"), network)
+            model = build(stored, choose_device("auto"), network_class)
         recitation = measure_recitation(model, corpus, _tokens_to_check(model))
         verdicts[tokens_sha256] = Verdict()
         verdicts[tokens_sha256].add_recitation(recitation, _may_quote(stored))
@@ -240,6 +244,8 @@ def _cautions_on_reciting(model: StoredModel, lineage: Lineage) -> list[str]:
 
     There is no warning if it and all its bases were cleared, or if it was not trained by us at all.
     """
+    # `recites` is True, False, or None if the model or a base was not checked. `recitation` is
+    # the result of the model's own check in words, or "" without such a check.
     if lineage["recites"] is False:
         return []
     if lineage["recites"]:
@@ -265,7 +271,7 @@ def _cautions_on_score(model: StoredModel) -> list[str]:
     if card:
         verdict.add_overlap(DataCard.from_dict(card))
     doubts = verdict.doubts()
-    if "base" in verdict.left_out:
+    if "base" in verdict.left_out:  # the base's training text could not be searched
         unchecked = "Its base may have been trained on the held-out text, which would flatter it."
         return [unchecked, *doubts]
     return doubts

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 def add_missing_verdict(run: "Run", folder: RunFolder, step: int) -> None:
     """Judge a run that has ended at this step from what it has stored, unless it has a verdict."""
     record = read_record(folder)
-    has_ended = record.get("status") in ENDED and record["step"] == step
-    if not has_ended or not run.checkpoint or record.get("verdict"):
+    has_ended_at_step = record.get("status") in ENDED and record["step"] == step
+    if not has_ended_at_step or not run.checkpoint or record.get("verdict"):
         return
     stored = run.checkpoint.extras  # our description of the run, with its scores
     outcome = Outcome(

@@ -17,8 +17,9 @@ Probabilities = NDArray[np.float64]
 
 def kneser_ney_bits(training: bytes, held_out: bytes) -> float:
     """Count the n-grams of `training`, and return the bits that all of `held_out` then needs."""
-    # The highest order counts the text's n-grams. As Kneser-Ney has it, each lower order counts the
-    # endings of the distinct n-grams one order up, however often the text has those.
+    # The table of the highest order has how often each n-gram occurs. A lower order's table has
+    # Kneser-Ney's continuation counts: after how many different bytes each n-gram occurs. To get
+    # those, drop the first byte of each distinct n-gram of the order above, and count the rest.
     tables = {ORDER: _Counts(_ngrams_of(training))}
     for order in range(ORDER - 1, 0, -1):
         tables[order] = _Counts(_last_bytes(tables[order + 1].ngrams, order))
@@ -46,6 +47,7 @@ class _Counts:
         begins_group = np.append(True, contexts[1:] != contexts[:-1])
         group_starts = np.flatnonzero(begins_group)
         self.contexts = contexts[group_starts]
+        # For each group, `reduceat` sums its n-grams' counts, and `diff` gives its size.
         self.context_counts = np.add.reduceat(self.counts, group_starts)
         self.distinct_next_bytes = np.diff(group_starts, append=len(contexts))
 
@@ -73,7 +75,10 @@ class _Counts:
 
 
 def _ngrams_of(text: bytes) -> Ngrams:
-    """Return the n-gram that ends at each byte. Zeros stand before the first."""
+    """Return the n-gram of `ORDER` bytes that ends at each byte, each packed into one integer.
+
+    The result is (len(text),). The first n-grams are filled up with zero bytes in front.
+    """
     # A view of overlapping big-endian integers of 8 bytes, each one byte further on.
     padded = bytes(7) + text
     windows = np.ndarray(shape=len(text), dtype=">u8", buffer=padded, strides=(1,))

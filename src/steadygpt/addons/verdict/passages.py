@@ -33,8 +33,10 @@ class Passages:
         With `may_end`, which is (tokens,), only those count whose last token it flags.
         """
         self.length = length
-        # One flag for each passage. The first passage ends at token `length - 1`.
+        # One flag for each passage, or a single True for all. The first passage ends at token
+        # `length - 1`.
         self._is_wanted = np.True_ if may_end is None else may_end[length - 1 :]
+        # (rows, passages): a hash for each position at which a passage can begin.
         self._hashes = np.stack([PassageHashes(row).of_length(length) for row in rows])
         self._hash_set = HashSet(self._hashes.ravel())
         self._copies = np.zeros(self._hashes.size, np.int64)  # in the order of the sorted hashes
@@ -47,6 +49,8 @@ class Passages:
         stride = _BLOCK - self.length + 1  # the blocks overlap, so each passage is whole in one
         for start in range(0, len(text) - self.length + 1, stride):
             block = text.read([start], _BLOCK)[0]
+            # `matches` has an index into the sorted hashes for each copy in this block. `add.at`
+            # counts an index each time that it occurs, where `+=` would count it once.
             _, matches = self._hash_set.find(PassageHashes(block).of_length(self.length))
             np.add.at(self._copies, matches, 1)
             yield start + len(block)
@@ -78,6 +82,7 @@ def in_found_documents(tokens: Tokens, text: TokenChain, end_of_text: int, longe
     """Flag each short document in `tokens` that `text` has too, with one flag for each token.
 
     A short document has at most `longest` tokens. A search for longer passages would miss it.
+    Both `tokens` and `text` are token ids, with the id `end_of_text` between their documents.
     """
     lengths, hashes = _documents_in(tokens, end_of_text)
     short_hashes = hashes[lengths <= longest]
@@ -132,8 +137,10 @@ def trained_share(
         return 0
 
     scored_tokens = math.ceil(scored_share * card.parts[part].tokens)
-    held_out = corpus.tokens(part, count=min(scored_tokens, _BLOCK))  # what is hashed at once
-    is_scored = corpus.are_scored(part, np.arange(len(held_out)), 1)  # of a chat, the answers
+    # Of a longer part, only the first `_BLOCK` tokens are looked for: the most to hash at once.
+    held_out = corpus.tokens(part, count=min(scored_tokens, _BLOCK))
+    # A flag for each token: true for all plain text, and in a chat only for the answers.
+    is_scored = corpus.are_scored(part, np.arange(len(held_out)), length=1)
     passages = Passages(held_out[None], _passage_length(card, is_scored), may_end=is_scored)
 
     has_searched_all = True
