@@ -101,7 +101,7 @@ class Recipe:
     # Whether our own GPT trains from scratch on a CPU, and the budget is a time. A large vocabulary
     # then costs more than its FLOPs say, and a sampled softmax pays.
     counts_cpu_time: bool = False
-    has_small_text: bool = True  # the add-on, which brings the sampled softmax and BPE dropout
+    has_small_text: bool = True  # the `small_text` add-on: sampled softmax and BPE dropout
     has_own_bpe: bool = False  # whether the run learns a vocabulary that those two can work on
     most_steps: int = 0  # beyond which the text has nothing more to give
 
@@ -110,7 +110,7 @@ class Recipe:
 
         A `reason` puts the setting into the plan's printed table.
         """
-        if key in self.chosen:  # the first choice holds, like a context fitted to the chats
+        if key in self.chosen:  # an earlier rule has set it, and the first choice holds
             return self[key]
         if key not in self.stated:
             self.chosen[key] = value
@@ -187,12 +187,16 @@ def choose_text(
 ) -> None:
     """Choose what must be settled before tokenizing: the split, the vocabulary and any sample.
 
-    `weights` is how many weights the network is likely to have, which tells how much text the run
-    can read. With None, no sample is taken. `sizes` are the bytes of each source, and `affordable`
-    is how many bytes there is time to tokenize.
+    Args:
+        is_bpe: Whether the run learns a BPE vocabulary from this text.
+        weights: The network's likely weight count, which tells how much text the run can read.
+            With None the whole text is used, and not a sample of it.
+        sizes: The bytes of each of the texts in `data.path`.
+        affordable: How many bytes there is time to tokenize.
     """
     if not recipe["data.val_path"]:
         _choose_val_fraction(recipe, text_bytes)
+    # BPE dropout and the sampled softmax need both a learned BPE and the `small_text` add-on.
     recipe.has_own_bpe = is_bpe and recipe.has_small_text
     if is_bpe:
         _choose_vocabulary(recipe, flops, text_bytes)
@@ -207,13 +211,15 @@ def _choose_val_fraction(recipe: Recipe, text_bytes: float) -> None:
     most_share = 0.1
     wanted_share = VALIDATION_BYTES / text_bytes
     share = rounded(min(most_share, max(least_share, wanted_share)))
+    # At the 10% cap the reason is empty, which keeps the setting out of the printed plan.
     why = f"about {size(share * text_bytes)} is enough to validate on" if share < most_share else ""
     recipe.choose("data.val_fraction", share, why)
 
 
 def _choose_vocabulary(recipe: Recipe, flops: float, text_bytes: float) -> None:
-    """Choose the largest vocabulary that both the compute and the text can bear."""
+    """Choose the vocabulary size: the smaller of what the compute and the text's size allow."""
     size_by_compute = along(VOCABULARY, flops)
+    # The sampled softmax comes with the `small_text` add-on, and is for time budgets on a CPU.
     will_sample_softmax = recipe.counts_cpu_time and recipe.has_small_text
     if will_sample_softmax:  # the head then scores only some tokens, so more are affordable
         size_with_sampling = min(SAMPLED_GROWTH * size_by_compute, MOST_SAMPLED_VOCABULARY)
@@ -233,10 +239,10 @@ def _choose_vocabulary(recipe: Recipe, flops: float, text_bytes: float) -> None:
 def _choose_sample(
     recipe: Recipe, trained_bytes: float, source_bytes: Sequence[float], affordable_bytes: float
 ) -> None:
-    """Choose `data.max_train_bytes`, if a source has far more text than the run will read.
+    """Set `data.max_train_bytes`, so that text which the run will never read is not tokenized.
 
-    That one limit applies to each source. `trained_bytes` is how much the run is expected to read
-    in all, and `affordable_bytes` is how much there is time to tokenize.
+    That limit applies to each source (each text of `data.path`). `trained_bytes` is how much the
+    run is expected to read in all, and `affordable_bytes` is how much there is time to tokenize.
     """
     safety_factor = 1.4  # a token may hold more bytes than guessed, or the machine be quicker
     needed_bytes = max(safety_factor * trained_bytes, FEWEST_SAMPLED_BYTES)
@@ -287,15 +293,20 @@ def pretraining(
     step's cost, as a budget of time must.
     """
     text_bytes, text_tokens, vocab_size = text
-    scored_vocab_size = _choose_sampled_softmax(recipe, flops, vocab_size)
-    # Where we have taken a sample, the text has more than enough, and does not limit the network.
-    is_sampled = recipe["data.max_train_bytes"] and "data.max_train_bytes" not in recipe.stated
-    limiting_bytes = _ENDLESS_BYTES if is_sampled else text_bytes
-    _choose_network(recipe, flops, limiting_bytes, text_tokens, scored_vocab_size)
+    # With a sampled softmax, the head costs only as much as one of this smaller vocabulary.
+    effective_vocab_size = _choose_sampled_softmax(recipe, flops, vocab_size)
+    # A rule caps the text only if it is more than the run can use. Its size is then no limit.
+    rule_capped_text = (
+        recipe["data.max_train_bytes"] and "data.max_train_bytes" not in recipe.stated
+    )
+    limiting_bytes = _ENDLESS_BYTES if rule_capped_text else text_bytes
+    _choose_network(recipe, flops, limiting_bytes, text_tokens, effective_vocab_size)
 
     # The context and the batch follow from a first estimate of the tokens that the run trains on.
     placeholder_context = 64
-    flops_per_token = recipe.shape(scored_vocab_size).training_flops_per_token(placeholder_context)
+    flops_per_token = recipe.shape(effective_vocab_size).training_flops_per_token(
+        placeholder_context
+    )
     affordable_tokens = flops / flops_per_token
     most_epochs = recipe.stated.get("trainer.max_epochs") or MOST_EPOCHS
     estimated_tokens = min(affordable_tokens, most_epochs * text_tokens)
@@ -413,7 +424,7 @@ def _heads_for(recipe: Recipe, width: int) -> int:
 
 
 def _choose_windows(recipe: Recipe, tokens: float, text_tokens: int, processes: int) -> None:
-    """Choose the context, and the sequences in a step, for a run of about this many tokens."""
+    """Choose the context and the batch size in windows (sequences), for a run of `tokens`."""
     context_by_run = power_of_two(along(CONTEXT, tokens))
     context_by_text = power_of_two(text_tokens / 8)  # a short text should still hold eight windows
     shortest_context = 16
@@ -433,6 +444,7 @@ def _choose_windows(recipe: Recipe, tokens: float, text_tokens: int, processes: 
         # With the steps stated, only a step's size is left to use up the tokens.
         step_tokens = tokens / stated_steps if stated_steps else usual_step_tokens
         windows_per_process = max(1, round(step_tokens / context / processes))
+        # Round a large batch, unless its exact size is needed to fill the stated steps.
         if windows_per_process >= 32 and not stated_steps:
             windows_per_process = power_of_two(windows_per_process)
         windows = processes * windows_per_process
@@ -508,6 +520,7 @@ def _choose_bpe_dropout(recipe: Recipe, epochs: float) -> bool:
     BPE dropout cuts the text into other tokens each time, so the model overfits less on repeats.
     """
     reads_most_of_the_text = epochs > 0.8
+    # It is available only for a BPE that the run learns itself.
     if not (recipe.has_own_bpe and reads_most_of_the_text):
         return False
     rate = rounded(along(BPE_DROPOUT, epochs))

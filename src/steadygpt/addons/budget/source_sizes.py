@@ -58,10 +58,10 @@ class TooSlowToRead(Exception):
 
 
 def size_of_source(reading: TextSettings, index: int, most_seconds: float | None) -> SourceSize:
-    """Measure the source with this place in `reading.all_paths`. No dataset is fetched for this.
+    """Estimate the text bytes and reading time of the path or dataset `reading.all_paths[index]`.
 
-    Probing a file for over `most_seconds` raises `TooSlowToRead`. With None no clock is used, and
-    all text is taken to be as quick to read as plain text.
+    A dataset is judged by its file listing, and local files by trial reads of a few. A trial read
+    of over `most_seconds` raises `TooSlowToRead`. With None, plain text's speed is assumed.
     """
     name = reading.all_paths[index]
     dataset = dataset_named(name)
@@ -157,7 +157,7 @@ def _measure_kind(sizes: dict[Path, int], prober: "_Prober") -> tuple[float, flo
 
 
 def _probe_some(sizes: dict[Path, int], prober: "_Prober") -> dict[Path, _Probe]:
-    """Probe files of one kind in a random order, until enough has been read to judge the rest."""
+    """Trial-read files of one suffix in a random order, until there is enough to judge the rest."""
     # Sorting by an exponential draw, with the size as its rate, is a weighted shuffle: a file's
     # chance to come next is in proportion to its size.
     draws = random.Random(0)
@@ -169,7 +169,7 @@ def _probe_some(sizes: dict[Path, int], prober: "_Prober") -> dict[Path, _Probe]
         probe = prober.probe(file)
         probes[file] = probe
         text_bytes += probe.text_bytes
-        if not probe.is_plain:
+        if not probe.is_plain:  # a plain text file is not read, since its size tells all
             probed_bytes += probe.share * sizes[file]
         are_all_plain = all(earlier.is_plain for earlier in probes.values())
         if are_all_plain and len(probes) >= ENOUGH_PLAIN_FILES:
@@ -199,10 +199,11 @@ class _Prober:
         """
         label = self.source.label(file)
         try:
+            # An opener is an add-on's reader. Only `data.format` auto and lines allow one.
             opener = opener_for(file, label) if self.stated in OPENING_FORMATS else None
             if is_parquet(file):
                 return self._probe_rows(file, label)
-            # An opener is an add-on's reader. A mailbox's can read a start, and a PDF's cannot.
+            # A truncated copy of a text or a mailbox can be read, but not one of a PDF.
             can_be_cut = not opener or opener.reads_in_order
             start_probe = self._probe_start(file, label) if can_be_cut else None
             return start_probe or self._read(file, label)

@@ -94,7 +94,8 @@ def choose_start(
     """
     reading = make_data({}).reading
     sizes = measure_sources(reading, budget.seconds or math.inf, machine)
-    estimated_bytes = sum(size.text_bytes for size in sizes[: len(reading.paths)])
+    training_sizes = sizes[: len(reading.paths)]  # the validation and test sources come after
+    estimated_bytes = sum(size.text_bytes for size in training_sizes)
     text = _training_text(make_data)
     # `text` is cut to about `COUNTED_BYTES`. If it comes near that, the estimate gives the size.
     is_whole_text = len(text) < 0.9 * COUNTED_BYTES
@@ -102,7 +103,7 @@ def choose_start(
     # The width only selects the precision, and 0 stands for a narrow network from scratch.
     budget_flops = budget.flops or (budget.seconds or 0) * machine.flops_per_second(width=0)
     affordable_tokens = _affordable_tokens(budget, machine)
-    obstacles = {
+    obstacles = {  # for each pretrained model, why it cannot be tuned here, or None
         candidate: _obstacle(candidate, tokens, machine)
         for candidate, tokens in affordable_tokens.items()
     }
@@ -113,7 +114,7 @@ def choose_start(
         prospects.append(_weigh_scratch(sample, rest, budget_flops, whole_bytes))
     for candidate, obstacle in obstacles.items():
         if candidate.is_fallback and _has_weighed_a_model(prospects):
-            continue
+            continue  # a weaker model, which is tried only if no other could be scored
         obstacle = obstacle or _download(candidate)  # the download gives None, or why it failed
         if obstacle:
             prospects.append(_Prospect(candidate.name, obstacle=obstacle))
@@ -126,11 +127,11 @@ def choose_start(
 
 
 def _training_text(make_data: MakeData) -> bytes:
-    """Return the training text, or an even part of a large one.
+    """Return the training text, or an evenly spread sample of a large one.
 
-    Chats, token files and a very short text are refused, since no start can be weighed on them.
+    Chats, token files and a very short text are refused, since models cannot be compared on them.
     """
-    # With one token for each byte, nothing is learned, and the tokens give the text back.
+    # The byte tokenizer needs no training, and its tokens are the text itself.
     corpus = make_data({"data.tokenizer": "bytes", "data.max_train_bytes": COUNTED_BYTES}).corpus
     has_token_files = any(source.format == "tokens" for source in corpus.card.sources)
     if corpus.card.has_examples or has_token_files:
@@ -158,6 +159,7 @@ def _affordable_tokens(budget: Budget, machine: Machine) -> dict[Candidate, floa
         return {candidate: tokens_times_weights / candidate.parameters for candidate in CANDIDATES}
     flops_per_second = machine.flops_per_second(USUAL_WIDTH)
     overhead_per_weight = OVERHEAD_SECONDS_PER_PARAMETER["cpu" if machine.is_cpu else "gpu"]
+    # Several processes must all reach the same plan, so they do not read the clock.
     seconds_left = budget.seconds - (stopwatch.elapsed() if machine.can_be_timed else 0)
     tokens = {}
     for candidate in CANDIDATES:
@@ -179,8 +181,8 @@ def _obstacle(candidate: Candidate, affordable_tokens: float, machine: Machine) 
 def _piece_count(obstacles: dict[Candidate, str | None], budget_flops: float) -> int:
     """Return how many pieces of text to score the models on, for a small share of the budget.
 
-    `obstacles` says for each candidate why it cannot be tuned, or None if it can. Only those that
-    can are scored, and a fallback seldom is.
+    `obstacles` says for each candidate why it cannot be tuned, or None if it can. The cost counts
+    those that can, except fallback models, which are scored only if all others fail.
     """
     scored_parameters = sum(
         candidate.parameters
@@ -225,13 +227,14 @@ def _hold_out(text: bytes, count: int) -> tuple[list[bytes], bytes]:
 def _weigh_scratch(
     sample: list[bytes], rest: bytes, budget_flops: float, whole_bytes: int
 ) -> _Prospect:
-    """Predict the loss from scratch, as a share of the counting baseline's on the sample.
+    """Predict the loss from scratch, by scaling an n-gram baseline's loss on the sample.
 
-    The baseline learns from `rest`, the text without the sample.
+    The baseline learns from `rest`, the text without the sample. `whole_bytes` is the size of the
+    full training text.
     """
     joined_pieces = b"\xff".join(sample)  # with a byte that no UTF-8 text holds
     baseline_bits_per_byte = kneser_ney_bits(rest, joined_pieces) / sum(map(len, sample))
-    # Whichever is scarcer, the compute or the text, sets our loss over the baseline's.
+    # Whichever is scarcer, the compute or the text, sets the ratio of the two losses.
     ratio_by_compute = along(LOSS_RATIO_BY_FLOPS, budget_flops)
     ratio_by_text = along(LOSS_RATIO_BY_TEXT_BYTES, whole_bytes)
     loss_ratio = max(ratio_by_compute, ratio_by_text)
@@ -288,7 +291,7 @@ def _has_weighed_a_model(prospects: list[_Prospect]) -> bool:
 
 
 def _announce_best(prospects: list[_Prospect], budget: Budget, sample_bytes: int) -> str | None:
-    """Print what each start promises. Return the best one's model, or None for scratch."""
+    """Print each option's predicted loss. Return the best model's name, or None for scratch."""
     rows = [prospect.as_row() for prospect in prospects]
     table = display.table(["start", "before tuning", f"expected after {budget}"], rows)
     expected_bits = {
@@ -296,7 +299,7 @@ def _announce_best(prospects: list[_Prospect], budget: Budget, sample_bytes: int
         for prospect in prospects
         if prospect.expected_bits is not None
     }
-    if not expected_bits:  # no model could be weighed, and LoRA has ruled out scratch
+    if not expected_bits:  # no model could be scored, and LoRA has ruled out scratch
         raise UserError(f"No model can be tuned here. Leave model.lora_rank out.\n{table}")
     best = min(expected_bits, key=lambda model: expected_bits[model])
     if _has_weighed_a_model(prospects):

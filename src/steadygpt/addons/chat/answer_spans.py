@@ -1,8 +1,6 @@
 """Rendering a chat with its template, and finding the characters of each answer in the result.
 
-An answer is what its message adds to the prompt that asks for it, so no text is searched. Some
-templates write an answer in another way once it is no longer the last. It then gets an example of
-its own, so that each answer is learned behind the very prompt that it will be asked with.
+An answer is what its message adds to the prompt that asks for it, so no text is searched.
 
 An example is one rendered text that is trained on. Only its answers are scored, which means that
 they count in the loss.
@@ -41,7 +39,11 @@ class Style(NamedTuple):
 
 
 def render_examples(tokenizer: Tokenizer, chat: Chat, style: Style) -> list[Example]:
-    """Render a chat as the fewest examples in which each answer follows its own prompt."""
+    """Render a chat as training texts, each with the spans of the answers that count in the loss.
+
+    One text is usual. A template that rewrites earlier turns needs several, so that each answer
+    follows the very prompt that it would get at inference.
+    """
     messages = [_styled(message, style) for message in chat.messages]
     variables = chat.variables | {"tools": chat.tools, "day": tokenizer.conventions.chat_date}
     # The rendered text, split at any {% generation %} tags of the template.
@@ -53,8 +55,8 @@ def render_examples(tokenizer: Tokenizer, chat: Chat, style: Style) -> list[Exam
     assistant_turns = [index for index, role in enumerate(roles) if role == "assistant"]
     # The pieces then alternate between other text and an answer.
     marks_each_answer = len(pieces) == 2 * len(assistant_turns) + 1
-    # With `keeps_thinking` the template has cut the reasoning from these pieces, so the tags
-    # cannot be used.
+    # `keeps_thinking` is for a template that drops an answer's <think> part, which must be learned.
+    # These pieces lack that part, so they cannot be used then.
     if marks_each_answer and not style.keeps_thinking:
         span_of_message = dict(zip(assistant_turns, marked_spans(pieces), strict=True))
         return [Example(whole_text, [span_of_message[index] for index in chat.answers])]

@@ -82,12 +82,12 @@ class ExampleWriter:
         self._styles: dict[str, Style] = {}  # by a chat's outline
 
     def examples(self, chat: Chat) -> list[Example]:
-        """Render a chat, or each side of a pair. An error names the chat's file and line."""
+        """Render a chat, or both answers of a preference pair. An error names the file and line."""
         try:
             examples = self._render_side(chat)
             if chat.rejected:
                 examples += self._render_side(chat.as_rejected)
-                if len(examples) > 2:  # a side has needed several examples
+                if len(examples) > 2:  # the chosen or the rejected chat gave more than one text
                     raise UserError(
                         "the template rewrites earlier turns, so each side of a pair can have "
                         "only one answer. Move the others into the prompt."
@@ -102,7 +102,7 @@ class ExampleWriter:
         return examples
 
     def _render_side(self, chat: Chat) -> list[Example]:
-        """Render a chat's `messages`, which for a pair is one of its sides.
+        """Render `chat.messages`: a chat, or the chosen or rejected half of a preference pair.
 
         A special token's name in a message is disguised, to be encoded as ordinary text, unless the
         user means the token.
@@ -184,7 +184,7 @@ def _without_end_tokens(message: Message, end_names: tuple[str, ...]) -> Message
 
 
 def _with_same_answer_start(chosen: Example, rejected: Example) -> list[Example]:
-    """Make the scored text of both sides of a pair begin at the same character, as TRL does.
+    """Start the loss at the same character in the chosen and the rejected text, as TRL does.
 
     The two starts can differ if the prompt ends in `<think>` and only one answer has reasoning. The
     earlier start is used for both sides, so that they are compared as answers to the same prompt.

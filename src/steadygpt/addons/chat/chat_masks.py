@@ -34,10 +34,10 @@ def encode_masked(
 ) -> Iterator[tuple[Tokens, Mask]]:
     """Yield the ids and the mask of each example, and count what they hold into `amount`.
 
-    The source may have plain documents among its chats, and each is one example. `amount` is the
-    tally that the corpus keeps of this text.
+    An example is a rendered chat or a plain document. Its mask marks the example's start, and the
+    tokens that are scored (count in the loss). `amount` is the corpus's statistics of this text.
     """
-    amount.bytes = 0  # from here on it counts only the bytes of scored tokens
+    amount.bytes = 0  # recounted below, as only the bytes of scored tokens
     # `pieces` are blocks of text with a marker after each document. This joins them, and gives a
     # `Chat` or a string for each document.
     documents = whole_documents(pieces)
@@ -84,5 +84,5 @@ def _mask_plain_document(tokenizer: Tokenizer, text: str) -> tuple[Tokens, Mask]
     blocks = [ids for ids, _ in encode_stream(tokenizer, iter([text, END]))]
     ids = np.concatenate([tokenizer.opening, *blocks, [tokenizer.end_of_text]])
     mask = np.full(len(ids), SCORED, np.uint8)
-    mask[0] = FIRST_OF_TEXT
+    mask[0] = FIRST_OF_TEXT  # marks the start of a plain document, as opposed to a chat
     return ids, mask

@@ -61,17 +61,18 @@ def chat_overlap(splits: list[SplitSource]) -> ChatOverlap | None:
         for key in _answer_keys(chat):
             del unseen_answers[key]  # a Counter ignores a missing key
 
-    # Shared questions count as overlap, except very frequent ones like "Hello".
-    seen_questions = set()
+    # A shared question counts as a leak, unless it is a very frequent stock phrase like "Hello".
+    leaked_questions = set()
     for key, training_count in times_in_training.items():
         if not is_stock_phrase(training_count + times_in_val[key], chat_count):
-            seen_questions.add(key)
+            leaked_questions.add(key)
 
-    # A chat overlaps if a training chat asks exactly the same, or if it has a seen question.
+    # A chat overlaps if one training chat has the same whole list of questions (`chat_key`), or if
+    # any single one of its questions has leaked.
     overlapping_chats = [
         asked
         for asked in val_chats
-        if asked.chat_key not in unseen_chats or asked.question_keys & seen_questions
+        if asked.chat_key not in unseen_chats or asked.question_keys & leaked_questions
     ]
     seen_answer_count = answer_count - unseen_answers.total()
     return ChatOverlap(
@@ -81,9 +82,9 @@ def chat_overlap(splits: list[SplitSource]) -> ChatOverlap | None:
 
 
 def _chats_in(splits: list[SplitSource], part: Part) -> Iterator[Chat]:
-    """Yield the chats that all sources have in one part, without any plain documents."""
+    """Yield every source's chats in `part` ("train" or "val"), skipping plain documents."""
     for split in splits:
-        if split.spool.has_examples:  # a source without chats is not even read
+        if split.spool.has_examples:  # whether this source has any chats
             documents = whole_documents(split.read(part))
             yield from (document for document in documents if isinstance(document, Chat))
 

@@ -50,7 +50,7 @@ class Turns(NamedTuple):
 
 
 def read_chat(place: str, record: Row, kind: str = "json", ignored: Collection[str] = ()) -> Chat:
-    """Read a row of a file in the format `kind` as a chat, or refuse it by its `place`."""
+    """Read a row of a `kind` file, like csv, as a chat. `place` names its file and line."""
     try:
         return RowReader(kind, ignored).chat(place, record)
     except ValueError as error:
@@ -92,17 +92,20 @@ class RowReader(MessageReader):
     """Reads whole rows. What is malformed raises a ValueError that says how to mend it."""
 
     def chat(self, place: str, record: Row) -> Chat:
-        """Read a row as a chat or a pair, and refuse any field that has no place in it."""
+        """Read a row as a chat or a preference pair, and refuse any field that goes unused.
+
+        `place` is the row's file and line. `take` pops a field that has any of the given names.
+        """
         # Parquet gives each object the keys of all the others, as nulls.
         if self.kind == "parquet":
             record = {name: without_nulls(value) for name, value in record.items()}
         row = self.fields(record)
 
-        # The user may ignore `rejected`, to tune on the chosen answer alone. The rejected answer
-        # is put back for now, since the prompt ends where the two sides begin to differ.
+        # The user may ignore `rejected`, to tune on the chosen answer alone. It is put back for now
+        # and dropped below, since the prompt ends where chosen and rejected begin to differ.
         ignored_answers = self._ignored_rejected_answers(record)
-        was_pair = bool(ignored_answers)
-        if was_pair and "chosen" in row:
+        ignores_rejected = bool(ignored_answers)
+        if ignores_rejected and "chosen" in row:
             row["rejected"] = ignored_answers[0]
         self._unpack_openai_pair(row)
 
@@ -120,8 +123,8 @@ class RowReader(MessageReader):
             messages=turns.prompt + turns.rest,
             prompt_messages=len(turns.prompt),
             tools=tools,
-            rejected=[] if was_pair else turns.rejected,
-            was_pair=was_pair,
+            rejected=[] if ignores_rejected else turns.rejected,
+            was_pair=ignores_rejected,
         )
         if chat.rejected and not chat.as_rejected.answers:
             raise ValueError("'rejected' has no message with the role 'assistant'. Add one.")
@@ -352,12 +355,13 @@ def _split_transcript_prompt(row: Row, prompt_field: str) -> None:
 
 
 def _with_history(turns: Turns, value: Any) -> Turns:
-    """Put the exchanges of a row's `history` before its turns."""
+    """Prepend `value`, a row's `history` of [question, answer] lists, to the row's messages."""
     history = _history_messages(value)
-    # With a pair, or a prompt of several messages, the history joins the prompt and is not scored.
+    # A preference pair, or a row whose prompt already has several messages, trains only on what
+    # follows the prompt. So the history joins the prompt.
     if turns.rejected or len(turns.prompt) > 1:
         return turns._replace(prompt=history + turns.prompt)
-    # Otherwise the history's answers are scored too, as in LLaMA-Factory.
+    # Otherwise all moves to `rest`, so the history's answers are learned, as in LLaMA-Factory.
     if history:
         return turns._replace(prompt=[], rest=history + turns.prompt + turns.rest)
     return turns
@@ -432,7 +436,7 @@ def _answers_marked_as_bad(row: Row, chat: Chat) -> list[int]:
 
 
 def _take_marks(fields: Row) -> bool:
-    """Remove the marks, like `weight`, and return whether all of them say to learn this."""
+    """Pop a row's or message's train-on-this flags, like `weight`. Return False if any is off."""
     is_good = True
     for name in _MARKS:
         mark = fields.pop(name, None)
