@@ -28,7 +28,7 @@ _TRICKY_TEXT = "It's 12345 o'clock,  said   Zoë.\n\n\tCafe\u0301 川 🙂 x=1;"
 def write_family(
     stored: StoredModel, family: Family, folder: Path, scorer: Scorer, title: str
 ) -> list[str]:
-    """Write a model of this family as a folder for transformers. Return what to tell the user."""
+    """Write a model that is not our GPT, like a Gemma, for transformers. Return lines to print."""
     trained = stored.weights
     hf_export.write_tokenizer(stored, folder, family.context_length)
     _save(family.build(trained), folder, scorer.dtype)
@@ -40,8 +40,8 @@ def write_family(
     written = _read_weights(config, folder)
     check_tensors(written.items(), trained, scorer.dtype)
 
-    # Check that the written config, with the unrounded weights, gives the logits that a checkpoint
-    # has recorded.
+    # Rebuild the network from the written config and the unrounded weights. `require_itself`
+    # refuses it unless it gives the sample logits that were saved in the checkpoint.
     network = hf_models.family_of(config, "the export").build(trained)
     require_itself(stored, network)
     result = scorer.describe(trained, written, partial(family_losses, network))

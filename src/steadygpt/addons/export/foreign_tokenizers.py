@@ -2,7 +2,6 @@
 
 llama.cpp, and transformers for a Qwen2, take only the vocabulary from a tokenizer. How text is
 split into words is built into them, so they suit only the tokenizers that split it their way.
-A `spec` is the parsed content of a `tokenizer.json`.
 """
 
 import re
@@ -25,7 +24,7 @@ _LATER_WORD = re.compile(r"(?<=\W)\w")
 
 
 def is_qwens(spec: dict[str, Any]) -> bool:
-    """Tell whether this is the tokenizer that transformers builds for any Qwen2.
+    """Tell whether `spec`, a parsed tokenizer.json, is what transformers builds for any Qwen2.
 
     A model with any other tokenizer must not be exported as a Qwen2, or its text would be misread.
     """
@@ -40,12 +39,12 @@ def is_qwens(spec: dict[str, Any]) -> bool:
         into_words.items() <= word_step.items()
         and into_bytes.items() <= byte_step.items()
         and spec.get("normalizer") == {"type": "NFC"}
-        and not spec["model"].get("ignore_merges")
+        and not spec["model"].get("ignore_merges")  # which takes a known word whole, unmerged
     )
 
 
 def llama_cpp_pre_tokenizer(spec: dict[str, Any]) -> str:
-    """Return llama.cpp's name for the way that this tokenizer splits words, or refuse it."""
+    """Return llama.cpp's name for how `spec`, a parsed tokenizer.json, splits words, or refuse."""
     name = "gpt-2" if is_plain_byte_level(spec) else _two_step_name(spec)
     if name is None:
         raise UserError(
@@ -59,7 +58,8 @@ def llama_cpp_pre_tokenizer(spec: dict[str, Any]) -> str:
 def _two_step_name(spec: dict[str, Any]) -> str | None:
     """Return llama.cpp's name for a tokenizer that splits words and then takes their bytes.
 
-    Return None if the tokenizer is of another kind, or splits words in a way that llama.cpp lacks.
+    `spec` is its parsed tokenizer.json. Return None if it is of another kind, normalizes text other
+    than to Unicode's NFC, or splits words in a way that llama.cpp lacks.
     """
     steps = _splitting_steps(spec)
     if len(steps) != 2 or spec.get("normalizer") not in (None, {"type": "NFC"}):
@@ -84,7 +84,8 @@ def _splitting_steps(spec: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def check_added_tokens_for_llama_cpp(added_tokens: list[dict[str, Any]]) -> None:
-    """Refuse added tokens that llama.cpp would find elsewhere in a text than the tokenizer does."""
+    """Refuse added tokens that llama.cpp and the tokenizer would match differently in a text."""
+    # GGUF cannot store these options: match only whole words, or swallow the spaces on one side.
     for added in added_tokens:
         options = [name for name in ("single_word", "lstrip", "rstrip") if added.get(name)]
         if options:

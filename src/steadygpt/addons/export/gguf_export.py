@@ -46,19 +46,19 @@ _Q8_BLOCK = 32  # in q8_0, so many numbers of a row share a scale
 # GGUF's name for each sampling setting of transformers that is a float.
 _SAMPLING = {"temperature": "temp", "top_p": "top_p", "repetition_penalty": "penalty_repeat"}
 # llama.cpp needs one merge at least. This one joins two 0xFF bytes, which UTF-8 never has.
-_IDLE_MERGE = "ÿ ÿ"
+_DUMMY_MERGE = "ÿ ÿ"
 
 log = logging.getLogger(__name__)
 
 
 def write_gguf(stored: StoredModel, path: Path, scorer: Scorer, title: str) -> list[str]:
-    """Write the file, with its score as the description, and return what to tell the user."""
+    """Write and verify a GGUF file, with its validation score in it. Return lines to print."""
     shape = stored.architecture
     _refuse_what_gguf_lacks(shape, stored.tokenizer)
     matrix_type, file_type = _TYPES[scorer.dtype]
 
-    # The header starts with a placeholder for the file's hash. `destination.put_file` finds it in
-    # the first bytes and fills it in, so that a later export can tell whether the file was edited.
+    # The header starts with `UNSEALED`, a placeholder for the file's hash. `destination.put_file`
+    # fills it in, so that a later export can tell whether the file was edited.
     writer = gguf.GGUFWriter(path, model_type(shape))
     writer.add_string(GGUF_MARK, UNSEALED)
     writer.add_name(title)
@@ -74,8 +74,8 @@ def write_gguf(stored: StoredModel, path: Path, scorer: Scorer, title: str) -> l
     rounded = _add_tensors(writer, tensors, matrix_type)
     check_tensors(rounded.items(), tensors, scorer.dtype)
 
-    # The score goes into the header, so the rounded tensors are scored before they are written.
-    # Scoring needs them under our names, which are reached by way of transformers' names.
+    # The score goes into the header, so score the rounded tensors before writing them. That needs
+    # our weight names, so rename them from GGUF's to transformers', and from those to ours.
     by_hf_name = {hf_name: rounded[gguf_name] for hf_name, gguf_name in gguf_names.items()}
     written = from_transformers(by_hf_name, shape, keep_layout=_has_our_layout(shape))
     # GGUF drops the rows that pad the vocabulary, so cut the trained weights to match.
@@ -160,7 +160,7 @@ def _add_tensors(writer: gguf.GGUFWriter, tensors: Weights, matrix_type: TensorT
         is_matrix = weight.ndim == 2 and name != "position_embd.weight"
         tensor_type = matrix_type if is_matrix else TensorType.F32
         if tensor_type == TensorType.Q8_0 and weight.size(1) % _Q8_BLOCK != 0:
-            tensor_type = TensorType.F16
+            tensor_type = TensorType.F16  # q8_0 can store only rows of whole blocks
             unquantized_count += 1
         packed = gguf.quantize(weight.float().contiguous().numpy(), tensor_type)
         writer.add_tensor(name, packed, raw_dtype=tensor_type)
@@ -228,7 +228,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, start_token: i
     writer.add_tokenizer_pre(llama_cpp_pre_tokenizer(spec))
     writer.add_token_list(texts)
     writer.add_token_types(types)
-    writer.add_token_merges(merge_pairs(spec) or [_IDLE_MERGE])
+    writer.add_token_merges(merge_pairs(spec) or [_DUMMY_MERGE])  # llama.cpp needs at least one
     # `opening` has the tokens that go before every text, like Llama's BOS. It may be empty.
     writer.add_bos_token_id(tokenizer.opening[0] if tokenizer.opening else start_token)
     writer.add_add_bos_token(bool(tokenizer.opening))
@@ -241,7 +241,7 @@ def _add_conventions(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
     for add_end, token in zip(end_token_setters, end_tokens(tokenizer), strict=False):
         add_end(token)
 
-    generation = tokenizer.conventions.generation
+    generation = tokenizer.conventions.generation  # entries of a generation_config.json
     pad_token = generation.get("pad_token_id")
     if isinstance(pad_token, int) and pad_token < tokenizer.vocab_size:
         writer.add_pad_token_id(pad_token)

@@ -49,7 +49,7 @@ def go_template(tokenizer: Tokenizer) -> str:
     A gap is the fixed text that the model's template puts between two messages. In the Go template,
     `$first` is the role of the first message written, and `$last` the role of the latest one.
     """
-    # The four gaps lie before the chat, before the answer, before the next question, and after it.
+    # The text before the chat, before the answer, before the next question, and at the very end.
     _, to_answer, to_user, ending = _gaps_in(tokenizer, ["user", "assistant", "user"])
     gaps = _Gaps(
         between={("user", "assistant"): to_answer, ("assistant", "user"): to_user},
@@ -68,11 +68,12 @@ def go_template(tokenizer: Tokenizer) -> str:
     for role, head in heads.items():
         template += _if(f'eq $first "{role}"', head)
 
-    # From that message on, write each message after its gap. The system message is in the head.
+    # Write each message after its gap: its content, and then any tool calls.
     message = ""
     for (last_role, role), gap in gaps.between.items():
         message += _if(f'and (eq $last "{last_role}") (eq .Role "{role}")', _literal(gap))
     message += _action(".Content") + calls + _action("$last = .Role")
+    # Skip the system message, which `heads` has written, and all messages before the `$first` one.
     is_shown = 'and (ne .Role "system") (or $last (eq .Role $first))'
     template += _for_each(".Messages", _if(is_shown, message))
 
@@ -142,8 +143,12 @@ def _head(tokenizer: Tokenizer, role: str, has_tools: bool) -> str:
 
 
 def _head_with_tools(tokenizer: Tokenizer, role: str) -> str:
-    """Return the Go for the head of a chat that opens with this role and offers some tools."""
-    chat = _OPENINGS[role]
+    """Return the Go code for the text before the first message, in a chat that offers tools.
+
+    `role` is that message's. The fixed text comes from `_gaps_in`, which renders a dummy chat and
+    returns what the model's template puts before, between and after its tools and messages.
+    """
+    chat = _OPENINGS[role]  # the roles of a short chat that opens with this role
     tools = [_TOOL, _TOOL]  # two, to see what the template puts between tools
     before_tools, between_tools, after_tools, *_ = _gaps_in(tokenizer, chat, tools=tools)
     # `$n` is the tool's index, so the separator goes before each tool but the first.
@@ -162,9 +167,10 @@ def _head_with_tools(tokenizer: Tokenizer, role: str) -> str:
 
 
 def _calls_if_expressible(tokenizer: Tokenizer, gaps: _Gaps) -> str:
-    """Return the Go code for an answer's tool calls, and add the text around results to `gaps`.
+    """Return the Go code for tool calls, and add the fixed text around tool results to `gaps`.
 
-    Return "" if the template has no tools, or writes them in a way that Ollama cannot.
+    Return "" if the model's template has no tools. If it has tools that Ollama cannot express, warn
+    and return "" too.
     """
     try:
         _head_with_tools(tokenizer, "user")  # it raises unless the tools can be listed
@@ -179,10 +185,10 @@ def _calls_if_expressible(tokenizer: Tokenizer, gaps: _Gaps) -> str:
 
 
 def _calls(tokenizer: Tokenizer, gaps: _Gaps) -> str:
-    """Return the Go code for an answer's tool calls, and add the text around results to `gaps`.
+    """Return the Go code for tool calls, and add the fixed text around tool results to `gaps`.
 
-    It renders an answer with two calls, which shows what opens, closes and separates a call. Raise
-    a `UserError` if the calls have no such regular form.
+    Rendering a dummy answer with two calls shows the text that opens, closes and separates calls.
+    Raise a `UserError` if the two calls are not written alike.
     """
     # Each `to_x` below is the text that the model's template puts just before x.
     chat_with_result = ["user", _TWO_CALLS, "tool"]
@@ -199,7 +205,7 @@ def _calls(tokenizer: Tokenizer, gaps: _Gaps) -> str:
     ) = _gaps_in(tokenizer, [*chat_with_result, "tool", "assistant", "user"])
     ending_after_result = _gaps_in(tokenizer, chat_with_result)[-1]
 
-    # The first call follows the opening of an answer. What is left of that gap opens a call.
+    # `to_first_call` is the text that opens any answer, followed by the text that opens a call.
     answer_opening = gaps.between["user", "assistant"]
     if not to_first_call.startswith(answer_opening):
         raise UserError("It opens a call in another way than an answer.")
@@ -208,7 +214,7 @@ def _calls(tokenizer: Tokenizer, gaps: _Gaps) -> str:
     if not opens_alike or "{{" in call_opening + name_to_arguments:  # braces would begin an action
         raise UserError("Its calls are not alike.")
 
-    # The gap between two calls closes the first, has any line breaks, and opens the second.
+    # `to_second_call` is call_closing + separator + call_opening. The separator is only newlines.
     after_call = to_second_call.removesuffix(call_opening)
     call_closing = after_call.rstrip("\n")
     separator = to_second_call.removeprefix(call_closing).removesuffix(call_opening)
@@ -222,8 +228,8 @@ def _calls(tokenizer: Tokenizer, gaps: _Gaps) -> str:
         gaps.between["tool", "user"] = _gaps_in(tokenizer, [*chat_with_result, "user"])[-2]
 
     # `call_opening` stays plain text, not a `_literal`, because Ollama reads it from the template
-    # to recognize calls in the model's output. `$apart` is set once text or a call has been
-    # written, and then the next call needs the separator.
+    # to recognize calls in the model's output. The Go variable `$apart` means "a separator is
+    # needed". It is non-empty once the answer's text or an earlier call has been written.
     call = _if("$apart", _literal(separator))
     call += call_opening + _action(".Function.Name")
     call += name_to_arguments + _action(".Function.Arguments")

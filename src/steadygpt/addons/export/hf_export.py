@@ -87,9 +87,10 @@ def _family_and_weights(stored: StoredModel, trained: Weights) -> tuple[str, Wei
 
 
 def stock_losses(shape: Architecture, activation: str | None = None) -> LossesWith:
-    """Return the function by which a `Scorer` scores a GPT's weights in transformers' own model.
+    """Return a function that turns a GPT's weights into a function from a batch to its losses.
 
-    The scorer calls it with each set of weights that it compares, like the rounded and the trained.
+    The losses come from transformers' built-in ("stock") model class. A `Scorer` calls the function
+    once for each set of weights that it compares, like the rounded and the trained.
     """
     config = to_config(shape, activation=activation)
 

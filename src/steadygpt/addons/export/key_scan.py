@@ -49,9 +49,9 @@ class _TokenDetector(RegexBasedDetector):
 
 
 def find_keys(statements: Mapping[str, list[ast.stmt]]) -> list[Finding]:
-    """Find the lines that seem to hold a key, among these statements of each file.
+    """Find the lines that seem to hold an API key or a password, in the code to be exported.
 
-    `statements` has the statements that are to be exported, by the path of their file.
+    `statements` is keyed by file path. A line with a "pragma: allowlist secret" comment is skipped.
     """
     findings = set()
     # The default settings stay offline: they never send a key to its provider for verification.
@@ -69,7 +69,7 @@ def find_keys(statements: Mapping[str, list[ast.stmt]]) -> list[Finding]:
 
 
 def _holds_key(detectors: list[BasePlugin], name: str, text: str) -> bool:
-    """Tell whether any detector finds a key in a string that stands under this name."""
+    """Tell whether any detector finds a secret in the string `text`, assigned to `name`."""
     # A key may also be one word of a header, or one field of a URL's query.
     long_words = [word for word in _WORD_BORDER.split(text) if _LONG_ALPHANUMERIC_RUN.search(word)]
     candidates = dict.fromkeys([text, *long_words])  # without repeats

@@ -50,7 +50,7 @@ def write_card(
         "## Result",
         " ".join(result),
     ]
-    if isinstance(stored, Checkpoint):
+    if isinstance(stored, Checkpoint):  # trained here, rather than a converted pretrained model
         sections += _training_sections(stored)
     else:
         source = markdown(_published_model(stored.name))
@@ -61,8 +61,8 @@ def write_card(
 def _header(origin: Origin, library: str) -> str:
     """Return the YAML by which the hub lists a model. What is not known is left out."""
     header: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation"}
-    # A full model may name any ancestor on the hub as its base. LoRA adapters may name only the
-    # model that they were trained on directly, since they fit no other.
+    # `origin` is the nearest ancestor on the hub. LoRA adapters ("peft") fit only the model that
+    # they were trained on, so they name the ancestor only if it is that model (`is_direct`).
     may_name_base = origin.is_direct or library != "peft"
     if origin.hub_name and may_name_base:
         header["base_model"] = origin.hub_name
@@ -103,6 +103,7 @@ def _training_sections(checkpoint: Checkpoint) -> list[str]:
     if settings:
         recipe = {key: settings.get(key) for key in ("seed_everything", "model", "data")}
         recipe["trainer"] = {key: settings["trainer"].get(key) for key in _RECIPE_FROM_TRAINER}
+        # The README is public, so remove secrets (`scrubbed`) and local folder names.
         public = _without_folders(scrubbed(recipe), checkpoint.extras.get("working_dir", ""))
         sections += ["## Recipe", _code_block(yaml.safe_dump(public, sort_keys=False))]
     return sections
@@ -127,7 +128,7 @@ def _without_folders(value: Any, working_dir: str, setting: object = "") -> Any:
         return value
     if setting in _MAY_NAME_THE_HUB:
         return _published_model(value, working_dir)
-    return Place(value).published
+    return Place(value).published  # a path's last name, or a URL without its secrets
 
 
 def _published_model(name: str, working_dir: str = "") -> str:

@@ -42,7 +42,7 @@ _UNKNOWN = Origin(None, {}, is_direct=False)
 
 
 def origin_of(model: StoredModel) -> Origin:
-    """Return the origin that an export of this model states in its card or its GGUF header."""
+    """Return the hub model and the licence that an export of this model credits."""
     if not isinstance(model, Checkpoint):  # not trained here, so the model itself is the base
         return origin_as_base(model)
     # `extras` is what steadygpt adds to Lightning's checkpoint.
@@ -55,8 +55,8 @@ def origin_of(model: StoredModel) -> Origin:
 
 
 def origin_as_base(base: StoredModel) -> Origin:
-    """Return the origin of a model that is made from `base`."""
-    if isinstance(base, Checkpoint):  # a run: the new model inherits the run's origin
+    """Return the hub model and the licence to credit in a model tuned or converted from `base`."""
+    if isinstance(base, Checkpoint):  # a run of ours: inherit its origin, one step removed
         return origin_of(base)._replace(is_direct=False)
     if base.path.is_dir():
         return _origin_from_folder(base.path)
@@ -64,9 +64,10 @@ def origin_as_base(base: StoredModel) -> Origin:
 
 
 def _origin_without_note(checkpoint: Checkpoint) -> Origin:
-    """Read the origin from the base itself, if that is still in its folder or the hub's cache.
+    """Find the hub name and the licence of a run's base model, if the checkpoint stores neither.
 
-    A run has no note if it has no base, or began with an earlier release or without this add-on.
+    That is so if the run has no base, or began with an earlier release or without this add-on. They
+    are then read from the base itself, if it is still in its folder or in the hub's cache.
     """
     name = base_name(checkpoint)
     if not name:
@@ -82,10 +83,7 @@ def _origin_without_note(checkpoint: Checkpoint) -> Origin:
 
 
 def _origin_from_hub(name: str) -> Origin:
-    """Return the origin that a hub model gives: its name, and the licence in its card.
-
-    If the card is out of reach, the licence is empty.
-    """
+    """Return a hub model's full name, and the licence in its README if that can be fetched."""
     hub_name = BARE_NAMES.get(name, name)  # "gpt2" gets its owner
     card = None
     with suppress(UserError):  # the hub is out of reach, or the model has no card
@@ -95,9 +93,9 @@ def _origin_from_hub(name: str) -> Origin:
 
 
 def _origin_from_folder(folder: Path) -> Origin:
-    """Return the origin that a model in a local folder gives, by the folder's card.
+    """Read the licence, and the hub model to credit, from the README of a local model's folder.
 
-    The card's `base_model` is used only if we exported the folder. In a downloaded model's card,
+    Its `base_model` is used only if we exported the folder. In a downloaded model's README,
     `base_model` names that model's parent, which would get the credit in place of the model.
     """
     header = _header_of(folder / "README.md")
@@ -105,6 +103,7 @@ def _origin_from_folder(folder: Path) -> Origin:
     is_export = (folder / EXPORT_MANIFEST).exists()
     names_hub_model = is_export and isinstance(stated_base, str) and is_hub_name(stated_base)
     hub_name = stated_base if names_hub_model else None
+    # This folder is not that hub model, so a licence file that it links to is not in that repo.
     return Origin(hub_name, _licence_in(header, hub_name=None), is_direct=False)
 
 
@@ -133,16 +132,13 @@ def _licence_in(header: dict[str, Any], hub_name: str | None) -> Licence:
 
     link = str(header.get("license_link") or "")
     if Place(link).is_http:
-        licence["license_link"] = Place(link).published
+        licence["license_link"] = Place(link).published  # the URL without its secrets
     elif hub_name and _FILE_NAME.fullmatch(link):  # that file is in the base's repository
         licence["license_link"] = f"{HUB_URL}/{hub_name}/blob/main/{link}"
     return licence
 
 
 def _names_licences(value: object) -> bool:
-    """Tell whether a header's value is the name of a licence, or a list of such names.
-
-    An empty list is neither.
-    """
+    """Tell whether a header's value is the name of a licence, or a non-empty list of such names."""
     names = value if isinstance(value, list) and value else [value]
     return all(isinstance(name, str) and _LICENCE_NAME.fullmatch(name) for name in names)

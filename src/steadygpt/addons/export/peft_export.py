@@ -53,7 +53,7 @@ class _PublishedBase(NamedTuple):
 
 
 def write_adapter(checkpoint: StoredModel, folder: Path, scorer: Scorer, title: str) -> list[str]:
-    """Write the adapters, and return what to tell the user.
+    """Write a run's LoRA adapters as a folder for PEFT, and return what to tell the user.
 
     The tokenizer is written too, since the run may have added a chat template to it.
     """
@@ -65,8 +65,9 @@ def write_adapter(checkpoint: StoredModel, folder: Path, scorer: Scorer, title: 
     lora = Lora.of(checkpoint)
     stored_weights = checkpoint.stored_weights  # the base's frozen weights, and the adapters
     frozen = {name: weight for name, weight in stored_weights.items() if not is_adapter(name)}
-    family = checkpoint.family
+    family = checkpoint.family  # None for our GPT. It describes any other model, like a Gemma
     shape = family or checkpoint.architecture
+    # `layout` has the base model's weights and the adapters under transformers' names.
     layout = (
         layout_of_family(checkpoint, family, frozen)
         if family
@@ -85,7 +86,7 @@ def write_adapter(checkpoint: StoredModel, folder: Path, scorer: Scorer, title: 
     write_json(folder / "generation_config.json", generation)
     written = write_weights(adapters, folder / "adapter_model.safetensors", scorer.dtype)
 
-    # Score the base as it acts with the rounded adapters.
+    # Merge the rounded adapters into the base, convert back to our weight names, and score that.
     adapted = layout.as_network_has(_all_adapted(layout.base, written, config))
     result = scorer.describe(checkpoint.weights, adapted, layout.losses_with)
 
@@ -96,14 +97,17 @@ def write_adapter(checkpoint: StoredModel, folder: Path, scorer: Scorer, title: 
 
 
 def _usage(base: _PublishedBase, auto_class: str, title: str) -> str:
-    """Return the Python that loads the base with the exported adapters."""
+    """Return the README's example, which loads the base model and the exported adapters.
+
+    If the base's name is unknown, the example has the placeholder 'BASE'.
+    """
     lines = [
         "from peft import PeftModel",
         f"from transformers import {auto_class}",
         "",
         f"base = {auto_class}.from_pretrained({base.name or 'BASE'!r})",
     ]
-    if base.grown_vocab_size:
+    if base.grown_vocab_size:  # the run has added tokens
         lines.append(f"base.resize_token_embeddings({base.grown_vocab_size})")
     lines.append(f"model = PeftModel.from_pretrained(base, {title!r})")
     return "\n".join(lines)
@@ -152,7 +156,7 @@ def _adapter_config(lora: Lora, layout: Layout, base: str | None) -> dict[str, A
         "target_modules": sorted({layout.name_in_config(layer) for layer in layout.matrices}),
         "fan_in_fan_out": layout.is_transposed,
     }
-    if lora.tokens:
+    if lora.tokens:  # the ids of the tokens whose embedding rows were trained too
         config["trainable_token_indices"] = {
             layout.name_in_config(layer): lora.tokens for layer in layout.token_layers.values()
         }
@@ -196,7 +200,7 @@ def _adapted(name: str, weight: Tensor, adapters: Weights, config: dict[str, Any
 def _checked_base(
     checkpoint: Checkpoint, lora: Lora, frozen: Weights, layout: Layout
 ) -> _PublishedBase:
-    """Check that the adapters fit the base that the run names, and say how to refer to it."""
+    """Check that the adapters fit the model that they were tuned from, and say how to name it."""
     name = base_name(checkpoint)
     if not name:  # the run has not recorded its base, so there is nothing to check
         return _PublishedBase(None, _LOAD_THE_BASE)
@@ -208,7 +212,7 @@ def _checked_base(
             "The run has tokens that its base lacks and that model.lora_tokens does not list, "
             "so PEFT would draw their rows at random. Use --format hf."
         )
-    if new_tokens and layout.has_other_token_rows:
+    if new_tokens and layout.has_other_token_rows:  # like a bias in the head
         raise UserError(
             "The run has tokens that its base lacks, and in this family those need more than the "
             "rows of the embedding and the head, which is all that PEFT adds. Use --format hf."
@@ -223,7 +227,7 @@ def _published(name: str, base: StoredModel) -> _PublishedBase:
     `name` is the run's `model.init_from`. PEFT finds only a hub model by itself. A local base is
     named without its folders, which are private.
     """
-    published = Place(name).published
+    published = Place(name).published  # of a path, only its last name
     if isinstance(base, Checkpoint):  # a run of ours, which PEFT cannot load until it is exported
         return _PublishedBase(published, f"Export {Place(name)} with --format hf. {_LOAD_THE_BASE}")
     if not base.path.is_dir():  # it is on the hub, where PEFT finds it
@@ -274,7 +278,8 @@ def _is_base(base: StoredModel, checkpoint: Checkpoint, frozen: Weights) -> bool
 def _computes_alike(base_shape: Shape, run_shape: Shape) -> bool:
     """Tell whether the base and the run have the same network, apart from the weights.
 
-    A run of the GPT may have its own dropout, its own context length, and more tokens.
+    A `Family` describes a model that is not our GPT, like a Gemma, and must match exactly. A run of
+    our GPT may differ from its base in dropout and context length, and may have more tokens.
     """
     if isinstance(base_shape, Family) and isinstance(run_shape, Family):
         return _normalized_config(base_shape) == _normalized_config(run_shape)

@@ -49,9 +49,9 @@ class Layout(NamedTuple):
 
 
 def layout_of_gpt(checkpoint: Checkpoint, frozen: Weights) -> Layout:
-    """Return the `Layout` of a LoRA run of our GPT.
+    """Convert a LoRA run of our GPT to transformers' names and layout, for export to PEFT.
 
-    transformers has other names for its layers, and in a Llama it keeps Q, K and V apart.
+    `frozen` has the weights of the model that the run was tuned from, without the adapters.
     """
     shape = checkpoint.architecture
     hf_names = transformers_names(shape)
@@ -61,7 +61,7 @@ def layout_of_gpt(checkpoint: Checkpoint, frozen: Weights) -> Layout:
         base=to_transformers(frozen, shape),
         matrices=matrices,
         name_in_config=lambda layer: layer.rpartition(".")[2],  # like "q_proj"
-        is_transposed=not shape.modern,  # as in transformers' GPT-2
+        is_transposed=not shape.modern,  # GPT-2's are, and a Llama's (`modern`) are not
         token_layers={
             layer: hf_names[f"{layer}.weight"].removesuffix(".weight") for layer in token_layers
         },
@@ -88,24 +88,26 @@ def _gpt_matrices(stored: Weights, shape: Architecture) -> dict[str, tuple[Tenso
             if name not in hf_names:
                 raise UserError(f"PEFT knows no layer like {part}. Use --format hf.")
             # With RoPE, transformers orders the rows of Q and K in another way. B's must follow.
-            if shape.modern:
+            if shape.modern:  # like a Llama. `permute` leaves the other layers as they are
                 b = permute(name, b, shape, to_theirs=True)
             matrices[hf_names[name].removesuffix(".weight")] = (a, b)
     return matrices
 
 
 def layout_of_family(checkpoint: Checkpoint, family: Family, frozen: Weights) -> Layout:
-    """Return the `Layout` of a LoRA run of another family, like a Gemma.
+    """Convert a LoRA run of a model that is not our GPT, like a Gemma, for export to PEFT.
 
-    Its network holds transformers' own model, so the names only lose a prefix.
+    `frozen` has the weights of the model that the run was tuned from. The network wraps
+    transformers' own model, so the weights' names only lose a prefix.
     """
-    network = family.build()  # without adapters, and with weights of zero until it is checked
+    network = family.build()  # without adapters. Its weights are zero until some are loaded
     stored = checkpoint.stored_weights
     adapted_layers = [name.removesuffix(".lora_a") for name in stored if name.endswith(".lora_a")]
     matrices = {
         _hf_name(layer): (stored[f"{layer}.lora_a"], stored[f"{layer}.lora_b"])
         for layer in adapted_layers
     }
+    # The embedding and the head have `lora_rows` if the rows of some tokens were trained too.
     token_layers = [
         name.removesuffix(".lora_rows") for name in stored if name.endswith(".lora_rows")
     ]
@@ -129,7 +131,7 @@ def layout_of_family(checkpoint: Checkpoint, family: Family, frozen: Weights) ->
     return Layout(
         base={_hf_name(name): frozen[name] for name in first_names.values()},
         matrices=matrices,
-        name_in_config=lambda layer: layer,  # in full, since a vision tower has the same endings
+        name_in_config=lambda layer: layer,  # in full: "q_proj" would match vision layers too
         is_transposed=any(
             isinstance(network.get_submodule(layer), Conv1D) for layer in adapted_layers
         ),

@@ -70,7 +70,7 @@ def _matches(name: str, written: Tensor, exact: Tensor, dtype: WeightType) -> bo
     expected = exact.float()
     largest_absolute = max(float(expected.max()), -float(expected.min()))
     magnitude = max(largest_absolute, _SMALLEST_MAGNITUDE)  # tiny numbers round more coarsely
-    if dtype in ("f16", "q8_0") and not written.isfinite().all():
+    if dtype in ("f16", "q8_0") and not written.isfinite().all():  # q8_0 has its scales in f16
         raise UserError(
             f"{name} holds numbers up to {magnitude:.3g}, which {dtype} cannot. "
             "Use --dtype bf16 or f32."

@@ -31,11 +31,12 @@ class StockForm(NamedTuple):
 
 
 def as_stock(stored: StoredModel, network: Network) -> StockForm | None:
-    """Return the stock network that gives this network's logits, or None if there is none.
+    """Restate a user's own network as the built-in GPT, or return None if their logits differ.
 
-    `network` is the user's class, from `--network`. A stock form needs no code in the export.
+    `network` is the user's class, from `--network`. It may differ from the built-in ("stock") GPT
+    in its activation, which transformers' config can name. The export then needs no custom code.
     """
-    checkpoint = require_own(stored)
+    checkpoint = require_own(stored)  # refuses a model that was not trained with a user's class
     if not checkpoint.has_shape:  # the network is no subclass of the GPT
         return None
     activation = _matching_activation(checkpoint, network)
@@ -52,15 +53,16 @@ def as_stock(stored: StoredModel, network: Network) -> StockForm | None:
 
 
 def _matching_activation(checkpoint: Checkpoint, network: Network) -> str | None:
-    """Name the activation with which the stock network gives the user's network's logits.
+    """Name the activation with which transformers' model gives the user's network's logits.
 
     Return None if there is none, which means that the network differs in more than that.
     """
     shape = checkpoint.base_architecture
     built = build_own(checkpoint, network)
     if any(getattr(layer, "window", None) for layer in built.modules()):
-        return None  # attention has a sliding window, which a short probe would not show
+        return None  # attention has a sliding window, which a short test input would not show
     end_of_text = checkpoint.tokenizer.end_of_text
+    # The probe records the user's network's logits for a few fixed tokens.
     probe = Probe.take(
         forward_of(built), shape.vocab_size, shape.context_length, end_of_text=end_of_text
     )

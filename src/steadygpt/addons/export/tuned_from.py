@@ -25,7 +25,7 @@ from steadygpt.support.places import Place
 
 
 def base_name(stored: StoredModel) -> str | None:
-    """Return the base's name as the run had it in `model.init_from`, or None if there is none.
+    """Return the name of the model that a run was tuned from (`model.init_from`), or None.
 
     A run under a user's own Trainer does not record it.
     """
@@ -51,9 +51,10 @@ def base_paths(stored: StoredModel) -> list[Path]:
 
 
 def weights_before_tuning(checkpoint: Checkpoint, trained: Weights) -> Weights | None:
-    """Return `trained` with the base's values put back, or None if no base is at hand.
+    """Return `trained` with the values of the base model, from before fine-tuning, put back.
 
-    What the base lacks, like a new layer or a new token's row, stays as it was trained.
+    What the base lacks, like a new layer or a new token's row, stays as it was trained. Return None
+    if the run has no base, or the base is gone or has changed.
     """
     # A LoRA run's `stored_weights` are the unchanged base, with the adapters under other names.
     base = checkpoint.stored_weights if checkpoint.has_adapters else _base_weights(checkpoint)
@@ -86,7 +87,7 @@ def _base_weights(checkpoint: Checkpoint) -> Weights | None:
 
 
 def _models_named_as_base(checkpoint: Checkpoint) -> Iterator[StoredModel]:
-    """Open each local folder, run or cached hub model of the base's name. Download nothing."""
+    """Open each folder, run or cached hub model that `model.init_from` may mean. Fetch nothing."""
     name = base_name(checkpoint)
     if not (name and Place(name).is_local):
         return  # no base, or a URL. A hub name has the form of a local path, so it passes
@@ -106,7 +107,7 @@ def _began_with(checkpoint: Checkpoint, base: StoredModel) -> bool:
     with rows for any new tokens, and hash them in the same order.
     """
     network: GPT | FamilyNetwork
-    if checkpoint.family:
+    if checkpoint.family:  # a model that is not our GPT, like a Gemma
         network = checkpoint.family.build()
         weights = starting_weights_for(network, base)
     else:

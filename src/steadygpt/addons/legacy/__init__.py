@@ -3,8 +3,7 @@
 Each step that has changed since is here whole, as it was, also where it was wrong. Improve nothing
 here. Before you change a step that these readers share with today's, copy it here.
 
-A reader is one release's whole way from files to tokens. `stored` and `extras` are both the entry
-`steadygpt` of a checkpoint, which describes its run.
+`stored` and `extras` are both the entry `steadygpt` of a checkpoint, which describes its run.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -42,7 +41,10 @@ class Legacy(Addon, MigratesFormats, HasEarlierReaders):
         migrate_record(record)
 
     def earlier_readers(self, stored: Any) -> "list[Reader]":
-        """Return the readers that may have made a stored run's tokens, in the order to try."""
+        """Return the old files-to-tokens pipelines that a stored run may have used, to try in turn.
+
+        `stored` is its checkpoint's metadata, and `listed_ns` the time when it listed its files.
+        """
         from steadygpt.addons.legacy.readers import old_readers
 
         return old_readers(stored["reader"], stored.get("listed_ns"))
@@ -50,9 +52,9 @@ class Legacy(Addon, MigratesFormats, HasEarlierReaders):
     def had_shuffled_windows(self, stored: Any) -> bool:
         """Tell whether the run's training sequences were shuffled by the dataset itself.
 
-        Up to 0.2 the dataset shuffled, and today only the sampler does. If a subclass had put the
-        dataset in a loader of its own, the resumed run's dataset must shuffle too, to keep the
-        order.
+        Up to 0.2 the dataset shuffled, and today only the sampler does. A run with a user's own
+        loader must resume with a dataset that shuffles, to keep its order. Its checkpoint is
+        recognized by `stored["dataset"]`, a fingerprint of that loader's dataset.
         """
         is_before_release_0_3 = stored["reader"]["version"] < 3
         return is_before_release_0_3 and bool(stored.get("dataset"))

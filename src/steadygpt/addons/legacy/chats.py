@@ -1,7 +1,7 @@
 """How earlier releases read and encoded chats. Only this file needs the add-on chat.
 
 A pair is a prompt with a chosen and a rejected answer. A label is a field like `id`, which is
-dropped. A place is a row's file and line, for errors. A window is one training sequence.
+dropped. A place is a row's file and line, for errors.
 """
 
 import hashlib
@@ -45,7 +45,7 @@ class ThirdReleaseChats(ChatKind):
     """Chats as 0.3 read and encoded them."""
 
     def read_row(self, file: FileFormat, place: str, row: Record) -> str:
-        """Read a row as today, except that any field which is named like a label is dropped."""
+        """Read a row as today, but drop any field named like metadata (`id`), whatever it has."""
         reader = _LabelsByName(file.kind, file.settings.ignore_fields or ())
         try:
             return reader.chat(place, row).as_document()
@@ -55,10 +55,10 @@ class ThirdReleaseChats(ChatKind):
     def encode_chats(
         self, tokenizer: Tokenizer, chats: list[Chat], means_special_tokens: bool
     ) -> list[list[Encoded]]:
-        """Encode chats without two steps that came later.
+        """Encode chats without two steps that came after 0.3.
 
-        An end token that an answer already has is not taken off, and the two sides of a pair are
-        not made to begin their scored text at one place.
+        An end token that an answer already has is not removed. And the chosen and the rejected
+        answer of a preference pair are not aligned to start their scored text at the same offset.
         """
         writer = ExampleWriter(tokenizer, means_special_tokens)
         return encode_examples(tokenizer, [writer.examples(chat) for chat in chats])
@@ -110,9 +110,9 @@ class SecondReleaseChats(ChatKind):
     """Chats as 0.2 read, encoded and cut them."""
 
     def check_plain_row(self, file: FileFormat, place: str, row: Record, note: Note) -> None:
-        """Check a plain-text row only if the run does not want chats.
+        """Check a plain-text row as today, unless `data.chats` (`wants_examples`) is true.
 
-        If it does, today's check refuses a row that is a single message, which 0.2 accepted.
+        If it is, today's check refuses a row that is a single message, which 0.2 accepted.
         """
         if not file.settings.wants_examples:
             super().check_plain_row(file, place, row, note)
@@ -124,9 +124,9 @@ class SecondReleaseChats(ChatKind):
     def encode_chats(
         self, tokenizer: Tokenizer, chats: list[Chat], means_special_tokens: bool
     ) -> list[list[Encoded]]:
-        """Make one example of each chat, in which a special token's name is that token.
+        """Encode each chat as a list of one example: (token ids, flags for the scored tokens).
 
-        For each chat, return a list of one (token ids, flags for the scored tokens).
+        `means_special_tokens` is ignored: 0.2 always encoded text like `<|im_end|>` as that token.
         """
         examples = [_old_example(tokenizer, chat) for chat in chats]
         encoded = tokenizer.encode_with_offsets([example.text for example in examples])
@@ -136,19 +136,18 @@ class SecondReleaseChats(ChatKind):
         ]
 
     def complete_card(self, card: DataCard, splits: Splits) -> None:
-        """Add nothing to the card.
+        """Skip today's check of preference pairs, and its measure of train/validation overlap.
 
-        There were no pairs to check. And answers cannot be compared, since 0.2 let tool calls of
-        any form through.
+        0.2 had no pairs. It accepted tool calls of any form, so its answers cannot be compared.
         """
 
     def examples_in(self, mask: TokenChain, length: int) -> tuple[Indices, Cuts]:
-        """Find a source's windows, and cut an answer that does not fit its window.
+        """Make each chat one training sequence, cut off at `length` tokens even inside an answer.
 
         `mask` has a value for each token, which marks where chats begin and which tokens are
-        scored. Return the windows' layout, and a record of what was cut.
+        scored. Return where the sequences lie, and a record of what was cut.
         """
-        # Starts and ends are token positions in the source. `length` is a window's tokens.
+        # Starts and ends are token positions. `kinds` tells a chat from a plain document.
         chat_starts, kinds, answer_starts, answer_ends = bounds_in(mask)
         chat_tokens = np.diff(chat_starts, append=len(mask))
         chat_ends = chat_starts + chat_tokens
@@ -158,7 +157,7 @@ class SecondReleaseChats(ChatKind):
         last_answer_indices = np.searchsorted(padded_answer_ends, chat_ends, "right") - 1
         needed_tokens = padded_answer_ends[last_answer_indices] - chat_starts
 
-        # A chat is kept if its first answer begins within the window.
+        # A chat is kept if its first answer begins within `length` tokens.
         first_answer_indices = np.searchsorted(answer_starts, chat_starts)
         # If no answer follows a chat's start, the appended end of the source stands in for one.
         first_answer_starts = np.append(answer_starts, len(mask))[first_answer_indices]
@@ -171,7 +170,8 @@ class SecondReleaseChats(ChatKind):
 def _old_chat(place: str, record: Record) -> Chat:
     """Read a row as 0.2 did, taking only the fields that it knew.
 
-    The stored run has read this row before, so a malformed one means that the file has changed.
+    `place` is its file and line, for errors. The stored run has read this row before, so a
+    malformed one means that the file has changed.
     """
     row = {name.lower(): value for name, value in record.items()}
     try:
@@ -188,7 +188,8 @@ def _old_chat(place: str, record: Record) -> Chat:
 def _old_turns(place: str, row: Record) -> tuple[list[Message], list[Message]]:
     """Return a row's messages as (the prompt's, the rest).
 
-    The row has `messages`, or `prompt` and `completion`, or `instruction` and `output`.
+    The row has `messages`, or `prompt` and `completion`, or `instruction` and `output`. The prompt
+    is never scored, so it is empty for `messages`, where every answer is. `place` is for errors.
     """
     if row.get("messages"):
         return [], _old_messages(row["messages"], place)
@@ -235,7 +236,7 @@ def _old_example(tokenizer: Tokenizer, chat: Chat) -> Example:
     variables = {"tools": chat.tools, "day": tokenizer.conventions.chat_date}
     pieces = marked_pieces(tokenizer, chat.messages, add_generation_prompt=False, **variables)
     text = "".join(pieces)
-    if len(pieces) > 1:  # the template marks the answers, as every second piece
+    if len(pieces) > 1:  # the template has {% generation %} tags: every second piece is an answer
         # Answers inside the prompt are marked too, but only the last ones are scored.
         return Example(text, marked_spans(pieces)[-len(chat.answers) :])
 
@@ -259,7 +260,7 @@ def _old_example(tokenizer: Tokenizer, chat: Chat) -> Example:
 
 
 def _after_end_token(tokenizer: Tokenizer, text: str, start: int) -> int:
-    """Return the place behind the next end token and its white space, or -1 without one.
+    """Return the index after the next end token and its white space, or -1 if there is none.
 
     `_old_example` takes that as the end of an answer that it had to search for.
     """
