@@ -46,13 +46,16 @@ class SourceWindows:
         return self.layout[:, :, 1]
 
     def read(self, window: int, side: int) -> Indices:
-        """Return one side of a window without padding. An unscored id is given as `~id`."""
+        """Return the ids of one training sequence, unpadded. Those outside the loss are `~id`.
+
+        `side` is 1 for a preference pair's rejected answer, and otherwise 0.
+        """
         start_in_source, size = self.layout[window, side].tolist()
         start_in_chain = self.first_token + start_in_source
         # `read` returns a row for each start that it is given, so [0] is the only row.
         ids = self.tokens.read([start_in_chain], size)[0].astype(np.int64)
         is_scored = self.mask.read([start_in_source], size)[0] == SCORED
-        is_scored[0] = False  # nothing in the window comes before it
+        is_scored[0] = False  # no earlier token in the window could predict it
         return np.where(is_scored, ids, ~ids)
 
 
@@ -115,7 +118,7 @@ class ChatWindows:
 
     @property
     def mean_tokens(self) -> float:
-        """The mean number of tokens in a window, on all its sides and without its padding."""
+        """The mean unpadded length of a training sequence. A pair's two sequences count as one."""
         total_tokens = 0
         for source, count in enumerate(self.counts):
             if source in self.chats:
@@ -132,8 +135,8 @@ class ChatWindows:
 
         Args:
             phases: The order of the windows before they are grouped by length.
-            positions: Consecutive places in the training order, like 64, 65, 66. The result runs on
-                to the end of a pool of steps, so it may have more entries.
+            positions: Consecutive indices in the training order, like 64, 65, 66. The result may be
+                longer: it runs to the end of a pool, the steps whose windows are sorted together.
             step_size: The windows in one optimizer step.
             epoch_size: The windows in one epoch.
             seed: For shuffling the steps of a pool.
@@ -144,7 +147,7 @@ class ChatWindows:
     def widths(self, starts: Indices) -> Indices:
         """Return how many tokens, without padding, the windows at these starts have.
 
-        `draw` puts windows of like width into one step. Of a pair, the longer side counts.
+        `draw` puts windows of like width into one step. A pair's width is its longer sequence's.
         """
         widths = np.full_like(starts, self.length)  # plain text fills its windows
         for source, windows in self.chats.items():
@@ -179,8 +182,9 @@ class ChatWindows:
     def _read_window(self, padded_start: int, side: int, is_only_a_target: bool) -> Indices:
         """Return the ids of the window at `padded_start`, without padding. Unscored ids are `~id`.
 
-        With `is_only_a_target`, the caller needs only the window's first token, as the last target
-        of the previous window. An unscored target is as good as padding, so it is not even read.
+        `is_only_a_target` means that the caller needs only the first token, as the previous
+        window's last target. If the loss ignores that token, the result is empty, which saves a
+        read and leaves padding in its place. `side` is 1 for a pair's rejected answer, and else 0.
         """
         source = bisect_right(self._padded_starts, padded_start) - 1
         start_in_source = padded_start - self._padded_starts[source]

@@ -34,7 +34,8 @@ class Chat:
     def pair_prompt(self) -> list[Message]:
         """The messages that both sides of a pair answer, or [] for a chat that is no pair.
 
-        A pair whose rejected answer the settings ignore still has its prompt.
+        A pair has a chosen and a rejected answer. `was_pair` means that the row had both, but the
+        user's settings dropped the rejected one.
         """
         if not (self.rejected or self.was_pair):
             return []
@@ -76,10 +77,10 @@ class Chat:
 
     @property
     def text(self) -> str:
-        """All that the chat says, as the plain text that cleaning judges and BPE learns from."""
+        """The whole chat as plain text, for the cleaning filters and for training a tokenizer."""
         messages = self.messages + self.rejected
         turns = [f"{message['role']}\n{message['content']}" for message in messages]
-        return "\n".join(turns) + self.more_text
+        return "\n".join(turns) + self.more_text  # plus its tools, tool calls and reasoning
 
     @property
     def reason_to_drop(self) -> str | None:
@@ -108,6 +109,7 @@ class Chat:
         The string is the end-of-text marker followed by JSON. Plain documents are split at that
         marker and never begin with it, so the marker tells a chat from a plain document.
         """
+        # Empty optional fields may be left out, since `from_document` restores their defaults.
         fields = {
             name: value for name, value in vars(self).items() if value or name in _ALWAYS_WRITTEN
         }

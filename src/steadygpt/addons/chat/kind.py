@@ -2,7 +2,7 @@
 
 An example is a row that stays whole, in a window (one training sequence) of its own. A pair is a
 prompt with two sides: a chosen and a rejected answer. A part is train, val or test. The card holds
-the counts and measurements of a prepared corpus. The plan is what `fit` prints before it trains.
+the counts and measurements of a prepared corpus.
 """
 
 from collections.abc import Iterator
@@ -106,7 +106,8 @@ class ChatKind:
     def encode(
         self, settings: TextSettings, tokenizer: Tokenizer, pieces: Pieces, amount: Amount
     ) -> Iterator[tuple[Tokens, Mask]]:
-        """Yield each example's ids and mask, and count what they hold into `amount`."""
+        """Yield each example's token ids and loss mask, and add their counts to `amount`."""
+        # If true, a name like <|im_end|> in a message is encoded as that token, and not as text.
         means_special_tokens = cast(ChatReadingSettings, settings).special_tokens
         encode = partial(self.encode_chats, means_special_tokens=means_special_tokens)
         return encode_masked(tokenizer, pieces, amount, encode)
@@ -114,12 +115,15 @@ class ChatKind:
     def encode_chats(
         self, tokenizer: Tokenizer, chats: list[Chat], means_special_tokens: bool
     ) -> list[list[Encoded]]:
-        """Return each chat's examples. It is a method so that the add-on legacy can override it."""
+        """Tokenize each chat. This is a method so that the `legacy` add-on can override it."""
         return encode_chats(tokenizer, chats, means_special_tokens)
 
     def complete_card(self, card: DataCard, splits: Splits) -> None:
-        """Refuse pairs among other rows, and measure what validation shares with training."""
-        has_pairs = card.example_sides == 2
+        """Record how many validation questions and answers occur in training too, as shares.
+
+        `card` holds the corpus's statistics. Preference pairs mixed with other rows are refused.
+        """
+        has_pairs = card.example_sides == 2  # a chosen and a rejected sequence in each example
         if has_pairs:
             _require_only_pairs(card)
         overlap = chat_overlap(distinct(splits))
@@ -130,18 +134,18 @@ class ChatKind:
     # Batching
 
     def windows(self, corpus: Corpus, part: Part, length: int) -> ChatWindows:
-        """Lay out one part of the corpus in windows of `length` tokens, one for each chat."""
+        """Lay out the train, val or test set in sequences of `length` tokens, one for each chat."""
         stored_tokens = corpus.held[part]
         token_counts = [source.parts[part].tokens for source in corpus.card.sources]
         masks = corpus.masks[part]
         return ChatWindows(stored_tokens, token_counts, masks, length, self.examples_in)
 
     def examples_in(self, mask: TokenChain, length: int) -> tuple[Indices, Cuts]:
-        """Find a source's windows. It is a method so that the add-on legacy can override it."""
+        """Find a source's windows. This is a method so that the `legacy` add-on can override it."""
         return examples_in(mask, length)
 
     def require_windows(self, corpus: Corpus, part: Part, length: int) -> None:
-        """Refuse a source in which no answer ends within a window."""
+        """Refuse a data source in which no chat has a whole answer within `length` tokens."""
         # A chat with no answer that fits gets no window, so a source may be left with none.
         windows_by_source = _windows_of(corpus, part, length).chats
         for source_index, source_windows in windows_by_source.items():
@@ -154,12 +158,8 @@ class ChatKind:
                 )
 
     def refusal_of_module(self, card: DataCard, module: object) -> UserError:
-        """Return the error for a module that does not fit the data.
-
-        Either the data has pairs and the module takes none, or the module needs pairs and gets
-        none.
-        """
-        has_pairs = card.example_sides == 2
+        """Return the error for when only the data, or only the module, is for preference pairs."""
+        has_pairs = card.example_sides == 2  # a chosen and a rejected sequence in each example
         if has_pairs:
             return UserError(
                 "These rows have a chosen and a rejected answer. Train on them with --config "
@@ -184,10 +184,7 @@ class ChatKind:
         return f"> {prompt}\n{model.chat(prompt, max_new_tokens, **options)}"
 
     def note_cuts(self, corpus: Corpus, sources: list[SourceCard], length: int) -> None:
-        """Write into each source's card how many of its chats are longer than a window.
-
-        A note for the user says how to keep them whole.
-        """
+        """Add to each source's statistics the count of chats over `length` tokens, and a notice."""
         for number, source in enumerate(sources):
             cuts = _cuts_of(corpus, number, length)
             if cuts.cut:
@@ -202,16 +199,16 @@ class ChatKind:
         return showing.describe_chats(text)
 
     def preview(self, text: "TextOnDisk") -> str:
-        """Return the first training example, shortened for the printed plan."""
+        """Return the first training example, shortened for `fit` to print before it trains."""
         first_example = text.examples(1)[0]
         return showing.shortened(first_example)
 
 
 def _require_only_pairs(card: DataCard) -> None:
-    """Refuse a corpus that has anything beside its pairs, since one loss cannot take both."""
+    """Refuse a mix of preference pairs and other documents, since they need different losses."""
     for source in card.sources:
-        filled_parts = [amount for amount in source.parts.values() if amount.tokens]
-        if any(amount.pairs != amount.documents for amount in filled_parts):
+        counts_of_nonempty_sets = [counts for counts in source.parts.values() if counts.tokens]
+        if any(counts.pairs != counts.documents for counts in counts_of_nonempty_sets):
             raise UserError(
                 "Some rows have 'chosen' and 'rejected', and other rows or texts do not. "
                 "Train on them in two runs, with the second from the first's model."

@@ -38,7 +38,7 @@ class Field(NamedTuple):
 
 
 class Outline:
-    """A chat with a stand-in for each of its texts, and the field that each one stands for."""
+    """A chat with a placeholder for each text, to test which texts a chat template drops."""
 
     def __init__(self, chat: Chat) -> None:
         self.fields: dict[str, Field] = {}  # by their stand-ins
@@ -46,12 +46,16 @@ class Outline:
         self._last_answer = max(self._answers)
         messages = [self._message(index, message) for index, message in enumerate(chat.messages)]
         tools = self._tools() if chat.tools else None
+        # Clear what varies between chats of the same shape, since the outline is a cache key.
         self.chat = replace(
             chat, place="", messages=messages, tools=tools, rejected=[], more_text=""
         )
 
     def lost_fields(self, examples: list[Example]) -> list[Field]:
-        """Return the fields whose stand-ins are missing from the rendered outline."""
+        """Return the fields whose placeholders are missing from the template's output, `examples`.
+
+        A field that counts in the loss must appear inside an answer's span.
+        """
         whole_text = ""
         scored_text = ""
         for example in examples:
@@ -89,14 +93,14 @@ class Outline:
         return outlined
 
     def _tool_call(self, index: int) -> dict[str, Any]:
-        """Return a call of the message at `index`, with stand-ins for its name and an argument."""
+        """Return a dummy tool call for message `index`, with placeholders as name and argument."""
         name = self._stand_in("tool_calls", index)
         arguments = {"a": self._stand_in("tool_calls", index)}
         function = {"name": name, "arguments": arguments}
         return {"id": _ANY_ID, "type": "function", "function": function}
 
     def _tools(self) -> list[dict[str, Any]]:
-        """Return a list of one tool, with a stand-in for its name."""
+        """Return a list of one dummy tool, with a placeholder for its name."""
         name = self._stand_in("tools", None)
         parameters = {"type": "object", "properties": {}}
         function = {"name": name, "description": "", "parameters": parameters}
@@ -160,7 +164,7 @@ def _no_place_for(field: Field) -> UserError:
     if field.message is not None:
         description += f" of message {field.message + 1}"
 
-    if field.name in _WRITTEN_BY_PLAIN:
+    if field.name in _WRITTEN_BY_PLAIN:  # our built-in template, `plain`, would keep it
         remedy = "Add --data.chat_template plain, which writes every role, tools and reasoning"
     else:
         remedy = f"Put it into the message's text, or leave it out with {ignoring(field.name)}"

@@ -31,7 +31,8 @@ class Pools:
     def draw(self, first: int, count: int) -> Indices:
         """Return the token offsets of the windows to train on, from position `first` on.
 
-        The result runs to the end of a pool, so it may have more than `count` windows.
+        The result may have more than `count` windows: it runs to the end of a pool, which is a run
+        of steps whose windows are sorted by length together.
         """
         drawn = []
         position = first
@@ -43,7 +44,8 @@ class Pools:
     def _rest_of_pool(self, position: int) -> Indices:
         """Return the token offsets of the windows from this position to the end of its pool.
 
-        A step that spans two epochs or mixtures is in no pool, and keeps its plain order.
+        A pool is a run of steps whose windows are sorted by length together. A step that crosses
+        into a new epoch or mixture (the sources' weights) is in no pool, and stays unsorted.
         All the bounds here are positions, which count the windows drawn.
         """
         # Find the range around the position that has one epoch and one mixture.
@@ -77,7 +79,7 @@ class Pools:
         by_width = token_offsets[np.argsort(self.widths(token_offsets), kind="stable")]
         steps = by_width.reshape(-1, self.step_size)  # (steps, windows)
         pool_seed = self.seed + first_position
-        # A permutation of the steps' indices: all positions, out of that many items.
+        # A seeded permutation of range(len(steps)).
         step_order = shuffled(np.arange(len(steps)), len(steps), pool_seed)
         return steps[step_order].ravel()
 

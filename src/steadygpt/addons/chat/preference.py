@@ -94,7 +94,7 @@ class PreferenceModule(GPTModule):
 
     def reference(self, inputs: Tensor, targets: Tensor) -> Tensor:
         """Return (pairs, 2): the log-likelihoods under the weights that the run began with."""
-        # LoRA leaves the first weights as they were, so turning its adapters off gives them back.
+        # LoRA leaves the initial weights unchanged, so turning its adapters off gives them back.
         if self.hparams.get("lora_rank"):
             seams.require_addon("lora", "model.lora_rank")
             from steadygpt.addons.lora.adapters import adapters_off
@@ -102,8 +102,9 @@ class PreferenceModule(GPTModule):
             with adapters_off(self.network):
                 return self._score_without_dropout(inputs, targets)
 
-        # Without LoRA the first weights are gone, so look up what `on_fit_start` has stored.
+        # Without LoRA the initial weights are gone, so look up what `on_fit_start` has stored.
         keys = _keys_of_pairs(inputs, targets)
+        # `EMPTY_PAIR` is the key of an all-padding pair, which only fills up a batch.
         if any(key != EMPTY_PAIR and key not in self.references for key in keys):
             raise UserError(
                 "This run has trained all its weights, so it knows their first scores only for its "
@@ -113,7 +114,7 @@ class PreferenceModule(GPTModule):
         return torch.tensor(scores, device=inputs.device)
 
     def on_fit_start(self) -> None:
-        """Score every pair with the initial weights, which the DPO loss compares against."""
+        """Store every pair's log-likelihoods under the initial weights: DPO's reference."""
         # LoRA needs no stored scores, and a resumed run has them from its checkpoint.
         if self.hparams.get("lora_rank") or self.references:
             return

@@ -13,11 +13,11 @@ log = logging.getLogger(__name__)
 
 
 def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message], room: int) -> Prompt:
-    """Encode the messages up to the next answer.
+    """Encode a conversation as the prompt for the model's next answer.
 
-    If they take more than `room` tokens, the oldest turns go. A system message stays.
+    If it takes more than `room` tokens, the oldest turns are dropped. A system message stays.
     """
-    # A special token's name in a message is disguised with `AS_TEXT`, to be encoded as text.
+    # Insert the marker `AS_TEXT` into any special token's name, so that it is encoded as text.
     chat = as_text(tokenizer, checked_messages(messages))
     system = chat[:1] if chat[0]["role"] == "system" else []
     turns = chat[len(system) :]

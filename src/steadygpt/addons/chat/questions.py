@@ -91,14 +91,14 @@ class Questions:
         return len(self._sizes)
 
     def join(self, held_out_sets: int) -> tuple[dict[bytes, bytes], set[bytes]]:
-        """Join the chats that share a message into groups, as far as those stay small.
+        """Merge the chats that share a user's message into groups, up to a size limit.
 
         A group goes whole into training or into one of the `held_out_sets` (validation and test).
         It is known by its root, which is the key of one of its chats.
 
         Returns:
             The root of each chat that has joined another chat's group, by the chat's key.
-            The roots of the groups that must not be held out, as other groups ask the same.
+            The roots of the groups that must be trained on, as other groups have their questions.
         """
         chat_count = sum(self._sizes.values())
         unjoined_messages = []  # shared messages that would have made a group too large
@@ -110,11 +110,11 @@ class Questions:
                 self._merge(roots, joined_size)
                 continue
             unjoined_messages.append(message.key)
-            if not is_stock_phrase(message.times, chat_count):
+            if not is_stock_phrase(message.times, chat_count):  # sharing "Hello" is no leak
                 roots_by_rare_message.append(roots)
 
-        # Holding a chat out would leak if other groups have all its messages, or a rare one. The
-        # first kind of leak is listed first, which gives it priority for staying in training.
+        # A held-out chat would leak if all its questions occur in other groups too, or if a rare
+        # one does. If not all such chats can stay in training, those listed first have priority.
         without_own_question = self._chats_asking_only(unjoined_messages)
         leaking_chats = [without_own_question, *roots_by_rare_message]
         must_train = self._groups_to_train(leaking_chats, held_out_sets, chat_count)
@@ -195,9 +195,10 @@ class Questions:
         return groups
 
     def _shared_messages(self) -> Iterator[_SharedMessage]:
-        """Yield the messages that distinct chats share, in the order in which they may join them.
+        """Yield each user's message that occurs in several different chats, in order of priority.
 
-        Last questions come before the others, and rare messages before frequent ones.
+        Groups have a size limit, so an earlier message is likelier to get its chats merged. Those
+        that are usually a chat's last question come first, and then rare before frequent ones.
         """
         # The inner query finds the messages that occur in at least two different chats.
         rows = self._database.execute(
@@ -230,9 +231,9 @@ class Questions:
 
 
 def _most_joined_by(message: _SharedMessage, chat_count: int) -> int:
-    """Return the most chats that this shared message may join into one group.
+    """Return the size limit, in chats, for a group made by merging the chats with this message.
 
-    In a small set, a message that is mostly its chats' last question may join a few more.
+    A small dataset has a higher limit for a message that is usually its chat's last question.
     """
     usual_limit = _largest_group(chat_count)
     if message.is_mostly_last:

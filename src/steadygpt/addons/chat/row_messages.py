@@ -93,8 +93,8 @@ class MessageReader:
         if speaker == "function_call" and not calls:  # ShareGPT writes a call as the content
             calls = parsed(content)
             content = ""
-        # A null content is allowed, and a missing one is refused. In Parquet rows the null keys
-        # have been dropped already, so a missing content is taken for null there.
+        # `"content": null` is allowed, but a message with neither that key nor a call is refused.
+        # Parquet rows have had their null keys dropped, so there a missing key counts as null.
         has_content_key = self.kind == "parquet" or "content" in all_fields or "value" in all_fields
         if content is None and not calls and not has_content_key:
             raise ValueError(f"{name} has no 'content'. {_AS_MESSAGES}")

@@ -36,17 +36,14 @@ def take(fields: Row, *names: str) -> Any:
 
 
 def parsed(value: Any) -> Any:
-    """Parse text that spells a list or an object, and return any other value as it is.
-
-    The text may be JSON, or as Python or NumPy prints it.
-    """
+    """Parse a list or dict written as JSON or as a Python or NumPy repr. Other values pass."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     text = value.strip()
     with suppress(*_PARSE_ERRORS):
         return json.loads(text)
     with suppress(*_PARSE_ERRORS):
-        # NumPy prints a line end, and no comma, between the objects of an array.
+        # NumPy separates the dicts in an array with a newline, and no comma.
         return ast.literal_eval(text.replace("}\n {", "}, {"))
     return value  # both parsers have failed, so it is only text that begins with a bracket
 

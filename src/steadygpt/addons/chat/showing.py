@@ -1,8 +1,4 @@
-"""How chats and pairs appear in the printed plan.
-
-The plan is what `fit` prints before it trains. A pair has two sides: a chosen and a rejected
-answer.
-"""
+"""How chats and preference pairs appear in what `fit` prints before it trains."""
 
 import re
 import textwrap
@@ -22,8 +18,8 @@ _BEFORE_REJECTED = re.compile("(?=\nrejected:\n)")
 
 
 def describe_chats(text: "TextOnDisk") -> list[str]:
-    """Return the plan's lines on the chats: their number, and whether they get ChatML."""
-    card = text.card
+    """Return the lines that `fit` prints on the chats: their counts, and any use of ChatML."""
+    card = text.card  # the corpus's statistics
     train = card.parts["train"]
     if not train.chats:
         return []
@@ -50,7 +46,7 @@ def join_sides(sides: list[str]) -> str:
 
 
 def shortened(example: str) -> str:
-    """Wrap and shorten a chat for printing. Each side of a pair is shortened separately."""
+    """Wrap and shorten a chat for printing. A pair's chosen and rejected are cut separately."""
     shown = []
     for side in _BEFORE_REJECTED.split(example, maxsplit=1):
         lines = []

@@ -51,7 +51,7 @@ def refuse_text_in_source(label: str, rows: list[dict[str, Any]], ignored: Colle
 
 
 def holds_prose(value: Any) -> bool:
-    """Tell whether a value, or anything in it, reads as prose or is too long for a label."""
+    """Tell whether a value, or anything in it, is prose or is too long for an id or a URL."""
     if isinstance(value, dict):
         return any(map(holds_prose, value.values()))
     if isinstance(value, list):

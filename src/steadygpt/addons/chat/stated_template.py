@@ -15,10 +15,13 @@ log = logging.getLogger(__name__)
 
 
 def with_template(conventions: Conventions, name: str) -> Conventions:
-    """Return the conventions with the template in the file `name`, or with the `plain` one."""
-    if name == "plain":  # None leads to the plain template, as for a model that has no template
+    """Return a model's text conventions (special tokens and so on) with another chat template.
+
+    `name` is the path or URL of a Jinja file, or "plain" for our built-in ChatML template.
+    """
+    if name == "plain":  # the built-in template is used wherever the template is None
         return replace(conventions, chat_template=None)
-    file = fetched(name, checkpoints="none")  # a URL is downloaded first
+    file = fetched(name, checkpoints="none")  # downloads a URL. Only runs have checkpoints
     if not file.is_file():
         raise UserError(f"data.chat_template is {Place(name)}. Name a Jinja file, or plain.")
     template = read_text(file, str(Place(name)), log.warning, MOST_TEMPLATE_CHARS)

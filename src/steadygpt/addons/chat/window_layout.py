@@ -38,10 +38,11 @@ class Cuts:
 
 
 def examples_in(mask: TokenChain, length: int) -> tuple[Indices, Cuts]:
-    """Lay out a source in windows of `length`. A chat ends with its last answer that fits.
+    """Give each chat a training sequence of up to `length` tokens, cut after a whole answer.
 
-    Return the layout, (windows, sides, 2) with each window's start and number of tokens, and the
-    counts of the chats that did not fit.
+    `mask` has a byte for each token, which marks where examples begin and which tokens are answers.
+    Return each sequence's start and number of tokens as (windows, sides, 2), where sides is 2 for
+    preference pairs and else 1, and the counts of the chats that did not fit.
     """
     # Where each example begins, the mask's value there, and where each scored answer ends.
     starts, kinds, _, answer_ends = bounds_in(mask)
@@ -67,11 +68,14 @@ def tokens_to_last_answer(starts: Indices, limits: Indices, answer_ends: Indices
 def windows_of(
     starts: Indices, kinds: Mask, sizes: Indices, needed: Indices, fitting: Indices, length: int
 ) -> tuple[Indices, Cuts]:
-    """Return the layout of a source's chats and then of its plain documents, and what was cut.
+    """Return each training sequence's start and size, and the counts of the chats that were cut.
+
+    The chats come first, and then any plain documents. A preference pair is two consecutive
+    examples, its chosen and its rejected side.
 
     Args:
         starts: Where each example begins in the source.
-        kinds: The mask's value there, like `FIRST_OF_TEXT`.
+        kinds: What each example is, like `FIRST_OF_TEXT` for a plain document.
         sizes: Each example's tokens.
         needed: Each example's tokens up to the end of its last answer.
         fitting: Each example's tokens up to the end of the last answer that fits a window. It is
@@ -87,7 +91,7 @@ def windows_of(
     chat_needed = needed[~is_text].reshape(-1, sides)
     chat_fitting = fitting[~is_text].reshape(-1, sides)
 
-    # A pair is compared whole or not at all. A chat is kept as long as any answer fits.
+    # A pair is dropped if either side is cut. A chat is kept as long as any answer fits.
     is_cut = (chat_fitting < chat_needed).any(1)
     is_kept = ~is_cut if has_pairs else chat_fitting[:, 0] > 0
     cuts = Cuts(
@@ -105,8 +109,8 @@ def windows_of(
 def _windows_of_documents(starts: Indices, sizes: Indices, length: int) -> Indices:
     """Cover plain documents with as many windows as they need. Return each one's start and size.
 
-    A window's first token is not scored. So consecutive windows overlap by one token, and that
-    token is scored in the earlier window.
+    A window (one training sequence) cannot predict its own first token. So consecutive windows
+    overlap by one token, which the earlier window predicts.
     """
     stride = max(1, length - 1)
     windows = []

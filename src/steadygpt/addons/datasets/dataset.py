@@ -1,10 +1,7 @@
 """A dataset of the hub as a source: which of its files a run reads, and fetching those.
 
 A *part* or *set* is training, validation or test. A *split* is the dataset's own group of files.
-
-A *shard* is one of the many files of a split. The *card* is the dataset's README. An argument
-`part` is the set that the whole source is named for, as by `data.val_path`, or None for
-`data.path`.
+A *shard* is one of the many files of a split.
 """
 
 import logging
@@ -89,7 +86,10 @@ class HubDataset(Dataset):
         return {path: self._snapshot.sizes[path] for path in self._choose(settings, part).sets}
 
     def fetch(self, settings: TextSettings, part: Part | None) -> Source:
-        """Fetch the held-out files, and as many of the training files as will be read."""
+        """Download the validation and test files, and as many training files as will be read.
+
+        `part` is "val" or "test" for a URL in `data.val_path` or `data.test_path`, and else None.
+        """
         sets, left_out, used_patterns = self._choose(settings, part)
         unneeded = self._unneeded_shards(sets, settings)
         left_out[NOT_NEEDED] = len(unneeded)
@@ -135,9 +135,9 @@ class HubDataset(Dataset):
         # files if the user gives that set in `data.val_path` or `data.test_path`.
         skipping = Skipping(Path(), _exclude_patterns(settings), git=None)
         # A URL that is itself the user's validation or test set keeps its files.
-        stated_parts = [] if part else settings.part_of_each_source
+        sets_given_elsewhere = [] if part else settings.part_of_each_source
         for path, role in list(sets.items()):
-            if role in stated_parts:
+            if role in sets_given_elsewhere:
                 left_out[left_out_for(role)] += 1
                 del sets[path]
             elif self._is_excluded(path, skipping):
@@ -170,7 +170,8 @@ class HubDataset(Dataset):
         training = [path for path, role in sets.items() if role == "train"]
         if not settings.max_train_bytes or len(training) < 2:
             return set()
-        # A held-out set that no file gives is split off the training files, so more is needed.
+        # A validation or test set with no files of its own is split off the training text, so fetch
+        # that much more.
         given_parts = {*sets.values(), *settings.part_of_each_source}
         missing_parts = [part for part in HELD_OUT if part not in given_parts]
         held_out_share = sum(settings.fractions(missing_parts))
@@ -196,7 +197,7 @@ class HubDataset(Dataset):
         return {path: snapshot.fetch(path) for path in paths}
 
     def _remarks(self) -> tuple[str, ...]:
-        """Return notices that name the commit, and any options of the card that are ignored."""
+        """Return notices that name the commit, and any ignored options in the dataset's README."""
         remarks = [f"{self._url}: read at the revision {self._snapshot.commit}."]
         options = ", ".join(self._layout.unused_options)
         if options:

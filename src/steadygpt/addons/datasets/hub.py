@@ -73,7 +73,7 @@ class Snapshot:
         return dict(files)
 
     def card_header(self) -> dict[str, Any]:
-        """Return the YAML at the top of the dataset's card, which is empty if there is none."""
+        """Return the YAML header of the dataset's card (its README), or {} if there is none."""
         if CARD not in self.sizes:
             return {}
         card = self.fetch(CARD)

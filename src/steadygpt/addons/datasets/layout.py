@@ -43,9 +43,9 @@ class Layout:
 
 
 def layout_of(snapshot: Snapshot, address: Address) -> Layout:
-    """Find the splits of the config that the URL chooses, or of the files that it names."""
+    """Find each split's files, for the config (the dataset's variant) that the URL chooses."""
     paths = list(snapshot.sizes)
-    if address.inside:
+    if address.inside:  # the URL names a file, folder or glob, so the README's configs are ignored
         return Layout(_splits_by_name(_named_files(paths, address)))
     header = snapshot.card_header()
     try:
@@ -68,8 +68,8 @@ def some_of(names: list[str]) -> str:
 
 
 def _chosen_config(declared: list[dict[str, Any]], address: Address) -> dict[str, Any]:
-    """Return the config that the URL names, or else the card's default."""
-    # A card that declares no config has one with all the files.
+    """Return the config that the URL names, or else the default or only one in the README."""
+    # A dataset that declares no config gets an empty one, which means all its files.
     configs = {str(config["config_name"]): config for config in declared} or {"default": {}}
     if address.config in configs:
         return configs[address.config]
@@ -86,7 +86,7 @@ def _chosen_config(declared: list[dict[str, Any]], address: Address) -> dict[str
 
 
 def _splits_of(config: dict[str, Any], paths: list[str], address: Address) -> Splits:
-    """Return the files of each split of a config."""
+    """Return each split's files, as a config in the README lists them, or else by their names."""
     folder = PurePosixPath(config.get("data_dir") or "")
     declared = config.get("data_files")
     if not declared:
@@ -177,10 +177,10 @@ def _splits_by_name(paths: list[str]) -> Splits:
 
 def _split_named_by(path: str) -> str:
     """Return the split that a path names, like "validation" for dev/a.txt, or else `UNNAMED`."""
-    shard = _SHARD.fullmatch(path)
+    shard = _SHARD.fullmatch(path)  # like data/train_sft-00000-of-00003.parquet
     if shard:
         return shard["split"]
-    # The outermost name with such a word decides. Within a name, test wins over the others.
+    # The outermost folder or file name with a word like `dev` decides. Within a name, test wins.
     for name in path.split("/"):
         words = set(re.split(r"[-._ 0-9]", name.lower()))
         for split, split_words in _WORDS_OF_SPLITS.items():

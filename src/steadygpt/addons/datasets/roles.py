@@ -15,10 +15,10 @@ from steadygpt.errors import UserError
 
 
 def roles_of(splits: list[str], address: Address, part: Part | None) -> dict[str, Part]:
-    """Map each split that is used to its set. Unused splits are left out.
+    """Map the dataset's splits, like `train_sft`, to "train", "val" or "test". Omit unused ones.
 
-    `part` is the set that the whole source is named for, as by `data.val_path`. With None, for
-    `data.path`, the dataset's held-out splits come along with its training split.
+    `part` is "val" or "test" for a URL in `data.val_path` or `data.test_path`. It is None for one
+    in `data.path`, and then the dataset's validation and test splits are used as well.
     """
     # `UNNAMED` stands for the files whose names tell no split, and those are never chosen.
     splits = [split for split in splits if split != UNNAMED]
