@@ -29,7 +29,7 @@ def limit_text(request: "Request") -> None:
     config = request.config
     key = "data.max_train_bytes"
     if key in request.stated or any(request.criteria.values()):
-        return  # the user has set the limit, or an add-on like budget chooses the settings
+        return  # the user has set the limit, or an option like --budget chooses the settings
     if request.checkpoint:
         return  # a resumed run keeps its text
     if not request.takes(key):
@@ -40,7 +40,7 @@ def limit_text(request: "Request") -> None:
     most_bytes = max(FEWEST_BYTES, BYTES_PER_TOKEN * _most_tokens(request))
     paths = tuple(map(str, as_list(config.data.path)))
     for url in filter(is_dataset, paths):
-        # A new run has no stored revisions, hence (). The result has each file's bytes.
+        # The () says that no revision is pinned yet, and `part=None` that the URL is in data.path.
         sizes = HubDataset(url, ()).file_sizes(TextSettings(paths), part=None)
         if sum(sizes.values()) > most_bytes:
             config[key] = most_bytes
@@ -63,6 +63,6 @@ def _most_tokens(request: "Request") -> int:
         devices = max(1, torch.cuda.device_count())
     micro_batches_per_step = trainer.accumulate_grad_batches * devices * trainer.num_nodes
     sequences_per_step = data.global_batch_size or data.batch_size * micro_batches_per_step
-    # A context that is not stated is fitted to the text later, so assume a long one.
+    # An unset context length is chosen later to suit the text, so assume the usual maximum.
     tokens_per_sequence = data.context_length or LONGEST_FITTED
     return int(trainer.max_steps * sequences_per_step * tokens_per_sequence)

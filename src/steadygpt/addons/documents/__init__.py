@@ -19,12 +19,12 @@ _READERS = {
     kinds.MAILBOX: ("mail", ("chardet", "lxml")),
     kinds.MAIL: ("mail", ("chardet", "lxml")),
 }
-_READ_IN_ORDER = (kinds.MAILBOX, kinds.WIKI_DUMP)
+_STREAMED_KINDS = (kinds.MAILBOX, kinds.WIKI_DUMP)  # the file's start can be read without the rest
 
 
 class Documents(Addon, OpensFiles, OpensArchives):
     def opener(self, path: Path, start: bytes) -> Opener | None:
-        """Return what reads this kind of file, or None if it is no kind of document here.
+        """Return the reader for this kind of file, or None if this add-on does not read that kind.
 
         `start` is the file's first bytes. The reader's library is imported only now.
         """
@@ -33,7 +33,7 @@ class Documents(Addon, OpensFiles, OpensArchives):
             return None
         module, libraries = _READERS[kind]
         read = importlib.import_module(f"{__name__}.{module}").read
-        return Opener(kind, read, libraries, reads_in_order=kind in _READ_IN_ORDER)
+        return Opener(kind, read, libraries, reads_in_order=kind in _STREAMED_KINDS)
 
     def has_archive_name(self, path: Path) -> bool:
         return kinds.is_named_archive(path)

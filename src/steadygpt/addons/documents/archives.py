@@ -28,14 +28,14 @@ from steadygpt.seams.files import SkippedMembers
 from steadygpt.seams.shipped_files import ARCHIVE, ZIP_MAGIC, is_named_archive, kind_of
 from steadygpt.support import display
 
-_LINK = "a link or a device in an archive"
+_LINK_REASON = "a link or a device in an archive"
 _REMEDY = "Unpack it yourself and name the folder"
 _HEADER_BYTES = 512  # counted for each member, so that empty ones have a limit too
 _MOST_HEADER_BYTES = 2**24  # of a tar member's name and attributes
 _ZIP_IS_ENCRYPTED = 0x1  # among a member's flags
 
 # What the libraries raise for bytes that break their format.
-_DAMAGE = (
+_FORMAT_ERRORS = (
     *(zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError),
     *(EOFError, ValueError, DamagedPacking),
 )
@@ -58,20 +58,20 @@ class _Unpacking:
     """The unpacking of one archive. Those inside it count towards the same limit."""
 
     def __init__(self, archive: Path, label: str, top: Path) -> None:
-        """Set the limit by the archive's size. `top` is the folder that all is unpacked into."""
+        """Limit the unpacked size, against zip bombs. `top` is the outermost output folder."""
         self.skipped: SkippedMembers = defaultdict(list)
         self._label = label
         self._top = top
         self._unpacked_bytes = 0
-        grown_bytes = limits.MOST_ARCHIVE_GROWTH * archive.stat().st_size
-        allowed_bytes = max(grown_bytes, limits.ARCHIVE_BYTES_ALWAYS_ALLOWED)
+        proportional_bytes = limits.MOST_ARCHIVE_GROWTH * archive.stat().st_size
+        allowed_bytes = max(proportional_bytes, limits.ARCHIVE_BYTES_ALWAYS_ALLOWED)
         self._most_bytes = min(allowed_bytes, limits.MOST_ARCHIVE_BYTES)
 
     def unpack(self, archive: Path, folder: Path, depth: int) -> None:
         """Unpack one archive, and then each archive inside it. The outermost has `depth` 1.
 
-        Reading a member or writing it may fail. Where the archive is at fault, the error becomes a
-        refusal of the archive. Any other error, like a full disk, is raised as it is.
+        An error that the archive causes becomes `NotText`, our error for an unreadable file. Any
+        other error, like a full disk, is raised as it is.
         """
         if depth > limits.MOST_NESTED_ARCHIVES:
             excess = f"has archives nested past the limit of {limits.MOST_NESTED_ARCHIVES} levels"
@@ -87,9 +87,9 @@ class _Unpacking:
                     shutil.copyfileobj(content, file, BLOCK)
                 if is_named_archive(path):
                     inner_archives.add(path)
-        except (PastLimit, NotText):  # our refusals are ValueErrors, which `_DAMAGE` would catch
+        except (PastLimit, NotText):  # these are ValueErrors, which the next clause would catch
             raise
-        except _DAMAGE:
+        except _FORMAT_ERRORS:
             raise limits.damaged(self._label, "archive") from None
         except OSError as error:
             if error.errno == errno.ENAMETOOLONG:
@@ -128,7 +128,7 @@ class _Unpacking:
                 path = self._path_in(folder, member.filename)
                 unix_mode = member.external_attr >> 16  # zip keeps it in the upper 16 bits
                 if stat.S_ISLNK(unix_mode):
-                    self._skip(path, _LINK)
+                    self._skip(path, _LINK_REASON)
                     continue
                 try:
                     content = opened.open(member)
@@ -142,14 +142,16 @@ class _Unpacking:
         """Yield where each file of a tar goes, and its content, in one pass."""
         with ExitStack() as stack:
             stream = self._open_tar_stream(archive, stack)
-            opened = stack.enter_context(tarfile.TarFile(fileobj=cast(Any, _ShortReads(stream))))
+            opened = stack.enter_context(
+                tarfile.TarFile(fileobj=cast(Any, _SizeCappedReader(stream)))
+            )
             for member in opened:
                 self._count_towards_limit(member.size)
                 if member.isfile():
                     content = cast(IO[bytes], opened.extractfile(member))
                     yield self._path_in(folder, member.name), content
                 elif not member.isdir():
-                    self._skip(self._path_in(folder, member.name), _LINK)
+                    self._skip(self._path_in(folder, member.name), _LINK_REASON)
 
             # `tarfile` takes a broken or missing header for the end. A true end is all zeros.
             # So the archive is damaged if nothing follows, or if anything but zeros follows.
@@ -167,7 +169,10 @@ class _Unpacking:
         return stack.enter_context(open_unpacked(archive, self._label))
 
     def _count_towards_limit(self, size_bytes: int) -> None:
-        """Add a member's stated size to the total, and refuse an archive that is past its limit."""
+        """Add a member's stated size to the total, and refuse an archive that is past its limit.
+
+        Its header counts too, which limits empty members. A forged negative size counts as 0.
+        """
         self._unpacked_bytes += _HEADER_BYTES + max(size_bytes, 0)
         if self._unpacked_bytes > self._most_bytes:
             limit = display.size(self._most_bytes)
@@ -180,13 +185,13 @@ class _Unpacking:
         name = os.fsdecode(name.encode("utf-8", "surrogateescape"))
         if os.name == "nt":  # Windows forbids these characters
             name = re.sub(r'[:<>"|?*]', "_", name)
-        steps = [step for step in re.split(r"[/\\]", name) if step not in ("", ".")]
-        if len(steps) > limits.MOST_FOLDER_LEVELS:
+        parts = [part for part in re.split(r"[/\\]", name) if part not in ("", ".")]
+        if len(parts) > limits.MOST_FOLDER_LEVELS:
             excess = f"has folders nested past the limit of {limits.MOST_FOLDER_LEVELS} levels"
             raise PastLimit(self._label, excess, _REMEDY)
-        # A step of only dots and spaces becomes "__". On Windows ".. " leads upwards, like "..".
-        safe_steps = [step if step.strip(". ") else "__" for step in steps]
-        return folder.joinpath(*safe_steps)
+        # A part of only dots and spaces becomes "__". On Windows ".. " leads upwards, like "..".
+        safe_parts = [part if part.strip(". ") else "__" for part in parts]
+        return folder.joinpath(*safe_parts)
 
     def _skip(self, path: Path, reason: str) -> None:
         """Record a member that is not unpacked, so that a notice can name it."""
@@ -198,7 +203,7 @@ def _is_folder(member: zipfile.ZipInfo) -> bool:
     return not member.filename or member.filename.endswith(("/", "\\"))
 
 
-class _ShortReads:
+class _SizeCappedReader:
     """A tar's stream that refuses huge reads.
 
     `tarfile` reads a header in one piece, so a header that claims a huge size would fill the

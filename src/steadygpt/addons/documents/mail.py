@@ -20,10 +20,10 @@ from steadygpt.seams.files import Documents, FileToOpen
 from steadygpt.seams.shipped_files import HEADER_NAME, MAIL_SEPARATOR, is_utf16
 from steadygpt.support import display
 
-_LEFT_OUT = "read as mail, without headers, attachments and quoted replies"
+_READ_AS_MAIL_NOTE = "read as mail, without headers, attachments and quoted replies"
 _TRANSFER_ENCODING = "Content-Transfer-Encoding"
-# Mail programs name these character sets, and write their larger successors.
-_SUCCESSORS = {"iso-8859-1": "cp1252", "gb2312": "gb18030", "ks_c_5601-1987": "cp949"}
+# Mail programs declare these character sets, but really write their supersets.
+_SUPERSETS = {"iso-8859-1": "cp1252", "gb2312": "gb18030", "ks_c_5601-1987": "cp949"}
 
 
 def read(file: FileToOpen) -> Documents:
@@ -31,7 +31,7 @@ def read(file: FileToOpen) -> Documents:
 
     A mail without such text gives an empty document, so that the data card counts it as dropped.
     """
-    file.note(_LEFT_OUT)
+    file.note(_READ_AS_MAIL_NOTE)
     for raw_mail in _raw_mails(file):
         try:
             texts = _texts_in(email.message_from_bytes(raw_mail), file)
@@ -46,7 +46,7 @@ def read(file: FileToOpen) -> Documents:
 
 
 def _raw_mails(file: FileToOpen) -> Iterator[bytes]:
-    """Yield the bytes of each mail in a mailbox, or of the one mail that a file is."""
+    """Yield the bytes of each mail in the file, repaired so that `email` can parse them."""
     with open_unpacked(file.path, file.label) as opened:
         # Each mail has its own encoding, and Latin-1 passes any byte through unchanged.
         # But an editor may have saved the whole file as UTF-16.
@@ -54,7 +54,7 @@ def _raw_mails(file: FileToOpen) -> Iterator[bytes]:
         opened.seek(0)
         mailbox = io.TextIOWrapper(opened, "utf-16" if is_saved_as_utf16 else "latin-1", "replace")
         for mail in _mails_in(mailbox, file.label):
-            mended = _with_whole_headers(_without_apples_frame(mail.lstrip("\n ")))
+            mended = _with_repaired_headers(_without_emlx_wrapper(mail.lstrip("\n ")))
             yield mended.encode("utf-8" if is_saved_as_utf16 else "latin-1")
 
 
@@ -89,7 +89,7 @@ def _mails_in(mailbox: TextIO, label: str) -> Iterator[str]:
     yield mail.getvalue()
 
 
-def _without_apples_frame(mail: str) -> str:
+def _without_emlx_wrapper(mail: str) -> str:
     """Take a mail out of Apple Mail's .emlx format. Any other mail is returned as it is.
 
     That format has the mail's length on the first line, and its flags in XML at the end.
@@ -101,7 +101,7 @@ def _without_apples_frame(mail: str) -> str:
     return before_flags if flags else rest
 
 
-def _with_whole_headers(mail: str) -> str:
+def _with_repaired_headers(mail: str) -> str:
     """Indent the second line of any header that was wrapped without an indent.
 
     `email` would take such a line for the start of the body, with all later headers in it.
@@ -153,7 +153,7 @@ def _texts_in(part: Message, file: FileToOpen) -> list[str]:
 
 
 def _plain_text(part: Message, file: FileToOpen) -> str:
-    """Return a part of plain text, with the lines joined that were only wrapped for sending."""
+    """Decode a text/plain part. If it is `format=flowed` (RFC 3676), undo its line wrapping."""
     text = _decoded(part, file)
     if str(part.get_param("format")).lower() != "flowed":
         return text
@@ -167,7 +167,7 @@ def _decoded(part: Message, file: FileToOpen) -> str:
     """
     content = _content_of(part)
     declared = part.get_content_charset("us-ascii")  # the default, if the part declares none
-    encodings = [_SUCCESSORS.get(declared, declared), file.encoding or "utf-8"]
+    encodings = [_SUPERSETS.get(declared, declared), file.encoding or "utf-8"]
     # For pure ASCII the declared encoding stays first. It may be ISO 2022, which spells Japanese
     # in ASCII bytes, and UTF-8 would accept those and leave them garbled.
     if not content.isascii():

@@ -18,7 +18,7 @@ _LOCKED = (pdfium.raw.FPDF_ERR_PASSWORD, pdfium.raw.FPDF_ERR_SECURITY)
 # for private use, or the replacement character. Bullets and large brackets often do.
 _UNKNOWN_GLYPHS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ue000-\uf8ff\ufffd\uffff]")
 _MOST_UNKNOWN_SHARE = 0.25  # of a page's characters. Beyond it, the others are wrong as well
-_SPELLING = str.maketrans(
+_LIGATURES_AND_HYPHENS = str.maketrans(
     {
         "\ufffe": "",  # PDFium's mark where it has joined a word that a line end had split
         "ﬀ": "ff",
@@ -61,7 +61,7 @@ def _pages(file: FileToOpen) -> Iterator[str | None]:
 
     with _open(content, file.label) as document:
         page_count = len(document)
-    # PDFium keeps every parsed page in memory until the file is closed, so it is opened in turns.
+    # PDFium keeps parsed pages in memory until the file is closed, so reopen it for each batch.
     for first in range(0, page_count, _PAGES_AT_ONCE):
         with _open(content, file.label) as document:
             for number in range(first, min(first + _PAGES_AT_ONCE, page_count)):
@@ -77,14 +77,17 @@ def _open(content: Path | bytes, label: str) -> "closing[pdfium.PdfDocument]":
 
 
 def _page_text(document: pdfium.PdfDocument, number: int) -> str | None:
-    """Return a page's text, which is empty for a blank page, or None if it cannot be read."""
+    """Return a page's text, "" for a blank page, or None for a damaged, scanned or garbled one.
+
+    A page is garbled if its fonts map too many glyphs to no letter. A few such are just dropped.
+    """
     try:
         with closing(document[number]) as page:
             is_blank = not pdfium.raw.FPDFPage_CountObjects(page)
             text = page.get_textpage().get_text_range()
     except pdfium.PdfiumError:  # this page is damaged, and the others may still be sound
         return None
-    text = text.replace("\r\n", "\n").translate(_SPELLING).strip()
+    text = text.replace("\r\n", "\n").translate(_LIGATURES_AND_HYPHENS).strip()
     readable, unknown_count = _UNKNOWN_GLYPHS.subn("", text)
     is_legible = bool(text) and unknown_count <= _MOST_UNKNOWN_SHARE * len(text)
     return readable if is_blank or is_legible else None

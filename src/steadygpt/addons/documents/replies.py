@@ -11,14 +11,14 @@ _FROM_HEADER = re.compile(
     r"\s*\*?(From|Von|De|Da|Van|Od|Från|Fra|Lähettäjä|Feladó|Kimden|От|Від|发件人|寄件者|差出人"
     r"|보낸 사람) ?[:：]"
 )
-# Some phones write all of those headers on the line of the rule above them.
+# Some phones write all of those headers on the line of the divider above them.
 _HEADERS_ON_ONE_LINE = re.compile(r"-{3,}[\w ]+-{3,} ?From: ")
 _HEADER = re.compile(r"\s*\*?\w[\w -]{,20}[:：]")  # like "Sent:" or "*Subject:*"
-_HEADER_LINES = 6  # the first of a quoted mail's, of which some are headers and others wrapped
+_LINES_TO_SEARCH = 6  # for a quoted mail's headers, of which some may wrap onto a second line
 _LEAST_HEADERS = 3
 _ADDRESS_OR_SUBJECT = re.compile(r"\w@\w|Subject:")
 # A line above those headers: "________", "-----Original Message-----", "Begin forwarded message:".
-_RULE = re.compile(r"\s*([-_]{2,}|[-_]{2,}[^-_].{,60}[-_]{2,}|Begin forwarded message:)\s*")
+_DIVIDER = re.compile(r"\s*([-_]{2,}|[-_]{2,}[^-_].{,60}[-_]{2,}|Begin forwarded message:)\s*")
 # What a line that introduces a quotation has before its colon: an address, a time, or a verb.
 _INTRODUCES = re.compile(r"\w@\w|\d:\d\d|\b(wrote|writes|schrieb|schreef|écrit|escribió|scritto)\b")
 _DATE = re.compile(r"\b(19|20)\d\d\b|\d:\d\d")  # a year or a time
@@ -106,10 +106,9 @@ def _above_unmarked_quotation(lines: list[str]) -> list[str]:
 def _drop_trailing_divider(own_lines: list[str]) -> None:
     """Drop blank lines, and dividers like "-----Original Message-----", from the list's end.
 
-    The caller has just found a quoted mail's headers, and such lines above them belong to that
-    mail.
+    They stand above a quoted mail's headers, and belong to that mail.
     """
-    while own_lines and (not own_lines[-1].strip() or _RULE.fullmatch(own_lines[-1])):
+    while own_lines and (not own_lines[-1].strip() or _DIVIDER.fullmatch(own_lines[-1])):
         own_lines.pop()
 
 
@@ -126,11 +125,11 @@ def _begins_headers(lines: list[str], index: int) -> bool:
         return True
     if not _FROM_HEADER.match(lines[index]):
         return False
-    headers = list(filter(_HEADER.match, lines[index : index + _HEADER_LINES]))
-    # A travel plan has "From:" and "To:" too. A mail's headers stand below a rule of dashes, or
-    # hold an address or "Subject:".
-    is_below_rule = index > 0 and bool(_RULE.fullmatch(lines[index - 1]))
-    is_of_a_mail = is_below_rule or any(map(_ADDRESS_OR_SUBJECT.search, headers))
+    headers = list(filter(_HEADER.match, lines[index : index + _LINES_TO_SEARCH]))
+    # Ordinary text, like an itinerary, may have "From:" and "To:" too. So require a divider like
+    # "-----Original Message-----" above the headers, or an address or "Subject:" among them.
+    is_below_divider = index > 0 and bool(_DIVIDER.fullmatch(lines[index - 1]))
+    is_of_a_mail = is_below_divider or any(map(_ADDRESS_OR_SUBJECT.search, headers))
     return len(headers) >= _LEAST_HEADERS and is_of_a_mail
 
 
@@ -154,6 +153,7 @@ def _drop_introduction(own_lines: list[str]) -> None:
     line_before_ends_sentence = line_before.endswith((".", "!", "?"))
     is_wrapped = is_date_on_line_before and not line_before_ends_sentence
     line_count = 2 if is_wrapped else 1
+    # Other sentences end in a colon too, so require an address, a time or a verb like "wrote".
     introduction = " ".join(own_lines[-line_count:])
     if len(introduction) <= _LONGEST_INTRODUCTION and _INTRODUCES.search(introduction):
         del own_lines[-line_count:]

@@ -25,7 +25,7 @@ _NOT_TEXT = {
     *("rt", "rp"),  # the pronunciation above a character
     *("annotation", "annotation-xml", "xml"),  # a formula's source, and Word's settings
 }
-_ROLES_AROUND_TEXT = {"navigation", "banner", "contentinfo", "search", "menu", "menubar"}
+_NAVIGATION_ROLES = {"navigation", "banner", "contentinfo", "search", "menu", "menubar"}
 _SECTIONS = {"main", "article", "section", "aside", "blockquote", "figure"}
 # Never hidden: a script shows a hidden body, and lxml does not know that the others have no end.
 _ALWAYS_SHOWN = {"html", "body", "embed", "source", "track", "wbr"}
@@ -33,7 +33,7 @@ _HIDING_STYLE = re.compile(r"display\s*:\s*none", re.IGNORECASE)
 _PREFORMATTED = {"pre", "textarea", "xmp", "listing", "plaintext"}
 _WHITE_SPACE = re.compile(r"[ \t\n\r\f]+")
 
-# What parts an element from the text around it. Where several meet, the widest holds.
+# What separates an element from the text around it. Where several meet, the widest wins.
 _GAPS_BY_WIDTH = ("", " ", "\t", "\n", "\n\n")
 _PARAGRAPHS = (
     *("p", "h1", "h2", "h3", "h4", "h5", "h6", "pre", "hr", "table", "ul", "ol", "dl"),
@@ -64,7 +64,7 @@ def read(file: FileToOpen) -> Documents:
 
 
 class _Context(NamedTuple):
-    """What holds for the text inside an element."""
+    """How to treat the text inside an element. Its children inherit each flag."""
 
     is_left_out: bool = False
     is_preformatted: bool = False
@@ -88,7 +88,7 @@ class PageText:
         etree.parse(_InUtf8(html), parser)
 
     def start(self, tag: str, attributes: Attributes) -> None:
-        """Enter an element: record what holds for its text, and part it from the text before."""
+        """Handle an opening tag: push its context, and separate it from the text before."""
         if len(self._open_elements) > MOST_HTML_LEVELS:
             excess = f"has HTML that is nested past the limit of {MOST_HTML_LEVELS:,} levels"
             raise PastLimit(self._label, excess, "Save it as plain text")
@@ -108,7 +108,7 @@ class PageText:
             self.widen_gap(_GAPS.get(tag, ""))
 
     def end(self, tag: str) -> None:
-        """Leave an element, and part it from the text that follows."""
+        """Handle a closing tag: pop its context, and separate it from the text that follows."""
         context = self._open_elements.pop()
         if not context.is_left_out:
             self.widen_gap(_GAPS.get(tag, ""))
@@ -135,7 +135,7 @@ class PageText:
             self._output.write("\n")
 
     def leaves_out(self, tag: str, attributes: Attributes) -> bool:
-        """Tell whether to drop an element: a script or the like, a hidden one, or navigation."""
+        """Tell whether to drop an element that is not prose, is hidden, or is site navigation."""
         is_footer_of_site = tag == "footer" and not self._open_elements[-1].is_in_section
         if tag in _NOT_TEXT or is_footer_of_site:
             return True
@@ -144,7 +144,7 @@ class PageText:
         # "until-found" marks text that is only folded away, and that a search of the page shows.
         is_hidden = "hidden" in attributes and attributes["hidden"] != "until-found"
         has_hiding_style = bool(_HIDING_STYLE.search(attributes.get("style", "")))
-        return is_hidden or has_hiding_style or attributes.get("role") in _ROLES_AROUND_TEXT
+        return is_hidden or has_hiding_style or attributes.get("role") in _NAVIGATION_ROLES
 
     def widen_gap(self, gap: str) -> None:
         """Make the white space that is due before the next text at least as wide as `gap`.
@@ -155,7 +155,7 @@ class PageText:
             self._gap = max(self._gap, gap, key=_GAPS_BY_WIDTH.index)
 
     def write(self, text: str) -> None:
-        """Write text after the gap that is due. The page's first text has none before it."""
+        """Write the pending white space (`_gap`), unless the page begins here, and then `text`."""
         if not text:
             return
         self._output.write(self._gap + text if self._has_text else text)
@@ -165,7 +165,7 @@ class PageText:
     def _write_preformatted(self, text: str) -> None:
         """Write the text of an element like <pre>, with its spaces and its lines.
 
-        Line ends are written as gaps, so those at its edges merge with the element's own gap.
+        Line ends become pending white space, so those at its edges merge with the element's own.
         """
         for number, line in enumerate(text.replace("\r", "").split("\n")):
             if number > 0:

@@ -52,14 +52,15 @@ def _xml_parts(document: zipfile.ZipFile) -> dict[str, bytes]:
 
 
 def _amended(xml: bytes) -> bytes:
-    """Write each non-breaking hyphen of a part as text, and empty each hidden run."""
+    """Return Word's XML with non-breaking hyphens as plain ones, and with hidden text removed."""
     parser = etree.XMLParser(resolve_entities=False, huge_tree=True, recover=True)
     root = etree.fromstring(xml, parser)
     w = "{" + str(etree.QName(root).namespace) + "}"  # lxml's spelling of Word's prefix "w:"
     for hyphen in list(root.iter(f"{w}noBreakHyphen")):
         hyphen.tag = f"{w}t"  # <w:t> holds plain text
         hyphen.text = "-"
-    # A field's marks stay in a hidden run, since a field like a link may end in another run.
+    # A run, <w:r>, is a span of text with one formatting. A hidden run keeps only the markup of
+    # fields, like links, since a field may begin in one run and end in another.
     field_marks = [w + name for name in _FIELD_MARKS]
     for run in list(root.iter(f"{w}r")):
         vanish = run.find(f"{w}rPr/{w}vanish")  # <w:rPr> holds the run's formatting

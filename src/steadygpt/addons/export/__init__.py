@@ -44,7 +44,7 @@ class Export(Addon, NotesBase, SeesEnding):
             class_name = network["class_path"] if isinstance(network, dict) else network
             options += ["--network", class_name]
         elif not is_stock_module(run.module):
-            return  # the user's LightningModule changes the network, which `export` refuses
+            return  # the user's LightningModule alters the built-in network, so `export` refuses it
         closing.commands.append(("Export", display.command("export", folder.path, *options)))
 
 

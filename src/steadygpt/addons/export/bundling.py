@@ -55,7 +55,7 @@ def _parse(module: str) -> list[ast.stmt]:
 def _globals_read_in(scope: symtable.SymbolTable) -> set[str]:
     """Return the names that a scope, or one inside it, may read from its module.
 
-    These are what a copied statement needs from its module, so each of them must be taken too.
+    An exported statement depends on these names, so their definitions must be exported too.
     """
     # In a function, only names marked global come from the module. In a class body any name may,
     # even one that the class assigns: `size = size` reads the module's `size`.
@@ -115,20 +115,21 @@ class Bundle:
     """The statements that some classes need, by the module that each comes from."""
 
     def __init__(self, *classes: type) -> None:
-        self.libraries: set[str] = set()  # that it imports, beyond Python's own
+        """Collect the classes' definitions, and then all that those use, recursively."""
+        self.libraries: set[str] = set()  # the third-party packages that the code imports
         self._statements_of = cache(_parse)
         self._taken: set[tuple[str, str]] = set()  # each is a module, and a name in it
-        # For each module's copy: its import lines, and its other statements by their index.
+        # What is exported of each module: import lines, and other statements by their index.
         self._imports: dict[str, set[str]] = defaultdict(set)
         self._copied: dict[str, dict[int, ast.stmt]] = defaultdict(dict)
-        # The copied statements whose names are yet to be taken, each with its module.
+        # The copied statements whose dependencies are yet to be collected, each with its module.
         self._to_follow: list[tuple[str, ast.stmt]] = []
 
         for cls in classes:
             self.take(cls.__module__, cls.__name__)
         while self._to_follow:
             module, statement = self._to_follow.pop()
-            # Rewrite the statement in place, and take the names it uses, which may queue more.
+            # Rewrite the statement in place, and copy what it uses, which may queue more.
             _Rewriter(self, module, statement).visit(statement)
 
     @property
@@ -138,7 +139,7 @@ class Bundle:
         return {flat_name(module): self._source_of(module) for module in modules}
 
     def _source_of(self, module: str) -> str:
-        """Return a module's copy: its imports, and then its statements in their original order."""
+        """Return a module's exported source: its imports, then its statements in their order."""
         # An import from `__future__` must come first. Its key is False, which sorts before True.
         imports = sorted(self._imports[module], key=lambda line: "__future__" not in line)
         copied = self._copied[module]
@@ -149,7 +150,7 @@ class Bundle:
     def originals(self) -> dict[str, list[ast.stmt]]:
         """The copied statements before their rewriting, by the path of their file.
 
-        The scan for keys reads these, so that it can name the user's own file and line.
+        The scan for secrets reads these, so that it can name the user's own file and line.
         """
         by_path = {}
         for module, copied in self._copied.items():
@@ -158,9 +159,9 @@ class Bundle:
         return by_path
 
     def take(self, module: str, name: str) -> None:
-        """Copy every statement that gives `name` its value in `module`.
+        """Copy into the export every statement that gives `name` its value in `module`.
 
-        The copied statements are queued in `_to_follow`, so that the names they use are taken too.
+        The copied statements are queued in `_to_follow`, so that what they use is copied too.
         """
         if (module, name) in self._taken:
             return
@@ -193,20 +194,20 @@ class Bundle:
                 self._link(module, name, source_module, value.__name__)
 
     def _take_import(self, module: str, name: str, statement: ast.Import | ast.ImportFrom) -> None:
-        """Add to the module's copy the part of an import statement that binds `name`."""
+        """Add to the exported `module` the part of an import statement that binds `name`."""
         for alias in statement.names:
             if _imported_as(alias) != name:
                 continue
             if isinstance(statement, ast.ImportFrom):
                 self._link(module, name, _imported_from(statement, module), alias.name)
             elif not _is_bundled(alias.name):
-                # Only a library is imported whole. For `import my_file`, `link_attribute` imports
-                # each `my_file.name` that the code uses.
+                # `import library` is kept. The user's `import my_file` is dropped, because
+                # `link_attribute` imports each `my_file.name` that the code uses.
                 self.note_library(alias.name)
                 self._imports[module].add(ast.unparse(ast.Import([alias])))
 
     def _link(self, module: str, name: str, source_module: str, source_name: str) -> None:
-        """Add `from SOURCE_MODULE import SOURCE_NAME as NAME` to the copy of `module`.
+        """Add `from SOURCE_MODULE import SOURCE_NAME as NAME` to the exported `module`.
 
         If the source module is the user's or ours, its definition of the name is copied too, and
         the import points at that copy.
@@ -223,7 +224,7 @@ class Bundle:
         self._imports[module].add(f"from {import_path} import {source_name}{renaming}")
 
     def link_attribute(self, module: str, source_module: str, attribute: str) -> str:
-        """Import `source_module.attribute` into the copy of `module`, and return its name there.
+        """Import `source_module.attribute` into the exported `module`, and return its name there.
 
         The export has no packages, so `my.layers.Block` must become `my_layers_Block`.
         """
@@ -253,13 +254,13 @@ class _Rewriter(ast.NodeTransformer):
         self.globals = _globals_read_in(symtable.symtable(ast.unparse(statement), module, "exec"))
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
-        """Take a name that is read from the module, unless Python sets it, like `__name__`."""
+        """Copy a global name's definition into the export, unless it is one like `__name__`."""
         if node.id in self.globals and not node.id.startswith("__"):
             self.bundle.take(self.module, node.id)
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        """Replace the attribute of a bundled module, like `kernels.Linear`, by a plain name."""
+        """Replace `my.layers.Block` by a plain name, if that module is the user's or ours."""
         source_module = self._bundled_module(node.value)
         if source_module and hasattr(source_module, node.attr):
             name = self.bundle.link_attribute(self.module, source_module.__name__, node.attr)
@@ -267,7 +268,7 @@ class _Rewriter(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def _bundled_module(self, node: ast.expr) -> ModuleType | None:
-        """Return the bundled module that an expression like `my.layers` names, or else None."""
+        """Return the module that an expression like `my.layers` names, if the user's or ours."""
         value = None
         if isinstance(node, ast.Name) and node.id in self.globals:
             value = vars(sys.modules[self.module]).get(node.id)
@@ -277,7 +278,7 @@ class _Rewriter(ast.NodeTransformer):
         return value if isinstance(value, ModuleType) and _is_bundled(value.__name__) else None
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
-        """Point an import inside a function at the copy of its module, and take its names."""
+        """Export what a function imports from the user's code or ours, and redirect the import."""
         source_module = _imported_from(node, self.module)
         is_in_our_code = self.module.startswith("steadygpt.")
         if is_in_our_code and _is_bundled(source_module) and source_module not in _LATE_IMPORTS:

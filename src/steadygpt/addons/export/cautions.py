@@ -1,4 +1,4 @@
-"""What those who give or get an export should know: above all, whether it recites its text."""
+"""What those who give or get an export should know: above all, whether it memorized its text."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,7 +34,7 @@ class Cautions:
 
 
 def check_model(stored: StoredModel, network: str | None) -> Cautions:
-    """Check whether the model recites its training text, and return the cautions for the user.
+    """Check whether the model has memorized its training text, and return warnings for the user.
 
     The check needs the add-on verdict. Without that add-on, the caution says that no check was
     made. `network` is the class from `--network`.
@@ -44,7 +44,7 @@ def check_model(stored: StoredModel, network: str | None) -> Cautions:
     from steadygpt.addons.verdict.lineage import LINEAGE, cautions, checked_lineage
 
     # The lineage lists the model's training sets. It is exported as a file, so that a later
-    # fine-tune of the export can be checked for reciting those sets too.
+    # fine-tune of the export can be checked for memorizing those sets too.
     lineage = checked_lineage(stored, network)
     json_files = {LINEAGE: lineage} if lineage["training_sets"] else {}
     return Cautions(cautions(stored, lineage), json_files)

@@ -1,9 +1,4 @@
-"""A transformers folder that brings its own code, for a network that no stock class expresses.
-
-That is a network of the user's own which transformers does not have. A subclass of the GPT "takes a
-shape", an `Architecture`, and any other class takes a vocabulary size and a context length. A
-bundle is the source that the class needs. A probe is a sample of a network's logits.
-"""
+"""A transformers folder that brings its own code, for a network that transformers does not have."""
 
 import os
 from dataclasses import asdict
@@ -42,7 +37,10 @@ _PREFIX = "network."  # of each tensor's name in the file
 def write_with_code(
     checkpoint: Checkpoint, class_name: str, folder: Path, scorer: Scorer, title: str
 ) -> list[str]:
-    """Write a folder with the network's weights and source, and return what to tell the user."""
+    """Write and test a folder with the network's weights and source. Return what to tell the user.
+
+    `scorer` has the dtype to write, and measures the export's loss. `title` heads the README.
+    """
     network_class = _exportable_class(checkpoint, class_name)
     network = build_own(checkpoint, network_class)
     require_itself(checkpoint, network)  # it must give the logits that the checkpoint recorded
@@ -59,14 +57,14 @@ def write_with_code(
     hf_export.write_json(folder / "generation_config.json", generation)
     hf_export.write_tokenizer(checkpoint, folder, context_length)
 
-    # Keep the exact weights for scoring, since the network takes the rounded weights next.
+    # Keep the exact weights for scoring, before the rounded ones are loaded over them.
     trained = {name: tensor.detach().clone() for name, tensor in _all_tensors(network).items()}
     written = _write_weights(network, folder, scorer.dtype)
     _load_parameters(network, written)
 
     # In a clean process, the exported code must give the logits that the network gives here.
     expected_logits = Probe.take(forward_of(network), logit_count, context_length)
-    _try_elsewhere(class_name, folder, expected_logits)
+    _verify_in_clean_process(class_name, folder, expected_logits)
     result = scorer.describe(trained, written, partial(_losses_with, network))
 
     needs = f"It needs {', '.join(sorted({'torch', 'transformers', *libraries}))}."
@@ -146,7 +144,7 @@ def _write_code(network_class: type, folder: Path) -> set[str]:
     # A subclass of the GPT is built from an `Architecture`, so that class is exported too.
     classes = [network_class, Architecture] if takes_shape(network_class) else [network_class]
     bundle = Bundle(*classes)  # the source that these classes need
-    _refuse_keys(network_class, bundle)
+    _refuse_secrets(network_class, bundle)
     bundled = bundle.files  # source text by module name
     sources = bundled | {
         _BUILDER: _builder_source(network_class, classes),
@@ -162,7 +160,7 @@ def _builder_source(network_class: type, imported: list[type]) -> str:
 
     `imported` are the classes to import: the network's class, and for a GPT `Architecture` too.
     """
-    if takes_shape(network_class):
+    if takes_shape(network_class):  # a subclass of the GPT, built from an `Architecture`
         sizes = "Architecture(**shape)"
     else:
         sizes = 'shape["vocab_size"], shape["context_length"]'
@@ -184,7 +182,7 @@ def _modeling_source(bundled_modules: list[str]) -> str:
     return template + "\n".join(lines) + "\n"
 
 
-def _refuse_keys(network_class: type, bundle: Bundle) -> None:
+def _refuse_secrets(network_class: type, bundle: Bundle) -> None:
     """Refuse to export source that seems to hold a key or a password."""
     from steadygpt.addons.export import key_scan  # no other export needs detect-secrets
 
@@ -248,14 +246,14 @@ def _losses_with(network: nn.Module, weights: Weights) -> Losses:
     _load_parameters(network, weights)
 
     def losses(inputs: Tensor, targets: Tensor) -> Tensor:
-        is_scored = targets >= 0
+        is_scored = targets >= 0  # a negative target is ignored
         logits = forward_of(network)(inputs)[is_scored].float()  # (scored tokens, vocabulary)
         return F.cross_entropy(logits, targets[is_scored], reduction="none")
 
     return losses
 
 
-def _try_elsewhere(class_name: str, folder: Path, probe: Probe) -> None:
+def _verify_in_clean_process(class_name: str, folder: Path, probe: Probe) -> None:
     """Run the exported code in a clean process, and raise unless it gives the expected logits.
 
     `probe` holds sample tokens with the expected logits. The trial catches a class that depends on

@@ -1,8 +1,4 @@
-"""`export`: write a model for another program.
-
-A base is the model that a run was tuned from. A stock network is one that transformers has, and an
-"own" network is a class of the user's. A model has a `family` if it is no GPT, like a Gemma.
-"""
+"""`export`: write a model for another program."""
 
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -38,7 +34,7 @@ class _Form(NamedTuple):
 
     model: StoredModel
     activation: str | None = None  # transformers' name for it, if it is not the family's usual one
-    own_class: str | None = None  # the network whose code goes along, if no stock class will do
+    own_class: str | None = None  # the network whose code goes along, if transformers lacks it
 
 
 def export(
@@ -76,7 +72,8 @@ def export(
 
     stored = open_model(model)
     _refuse_replacing_the_source(stored, target, output)
-    # We write GGUF only for a GPT. If the user has changed the network, `_form_for` refuses it.
+    # We write GGUF only for a GPT. `family` is set for any other architecture, like Gemma. One that
+    # the user has modified (`is_own`) gets a different error, from `_form_for`.
     if format == "gguf" and stored.family and not is_own(stored):
         raise _use_converter_error(stored.family.name, model, target, dtype)
     form = _form_for(format, stored, network)
@@ -86,7 +83,7 @@ def export(
     try:
         with destination.scratch_beside(target, output) as scratch:
             report = _write(format, form, scratch, scorer, target)
-            cautions = check_model(stored, network)  # above all, whether it recites its text
+            cautions = check_model(stored, network)  # above all, whether it memorized its text
             if format == "gguf":
                 size_bytes = _size_of_files(scratch)
                 exported_names = [target.name]
@@ -160,9 +157,10 @@ def _form_for(format: Format, stored: StoredModel, network: str | None) -> _Form
     `network` is the user's class, from `--network`. If a class of transformers gives the same
     logits, the model is written for that class. Otherwise the export includes the user's code.
     """
-    # A model that is no GPT is exported only unchanged, and without --network.
+    # A `family` model, like Gemma, is exported only without --network, and only if the user's
+    # module has not modified it (`is_own`). Either case raises an error here.
     if stored.family and (network or is_own(stored)):
-        require_own(stored)  # unchanged model: raises a refusal of the needless --network
+        require_own(stored)  # if it is unmodified, this raises "Leave --network out"
         raise UserError(
             f"{stored.name} holds a {stored.family.name} model that your own module has changed, "
             "and transformers would not compute that. Run it with generate and --network."
@@ -174,7 +172,7 @@ def _form_for(format: Format, stored: StoredModel, network: str | None) -> _Form
         if format != "hf":
             raise UserError(f"{network} cannot be exported as {format.upper()}. Use --format hf.")
         return _Form(stored, own_class=network)
-    if stock.activation and format != "hf":
+    if stock.activation and format != "hf":  # it is set only for a non-default activation
         raise UserError(
             f"{format.upper()} cannot express the activation {stock.activation}. Use --format hf."
         )
@@ -189,10 +187,10 @@ def _write(format: Format, form: _Form, scratch: Path, scorer: Scorer, target: P
         from steadygpt.addons.export.peft_export import write_adapter  # it imports the add-on lora
 
         return write_adapter(form.model, scratch, scorer, target.name)
-    if form.own_class:
+    if form.own_class:  # a class of the user's, whose source is exported too
         checkpoint = require_own(form.model)  # the same model, typed as a `Checkpoint`
         return write_with_code(checkpoint, form.own_class, scratch, scorer, target.name)
-    if form.model.family:
+    if form.model.family:  # an architecture other than our GPT, like Gemma
         return write_family(form.model, form.model.family, scratch, scorer, target.name)
     return hf_export.write_hf(form.model, scratch, scorer, target.name, form.activation)
 
@@ -212,16 +210,16 @@ def _write_modelfile(stored: StoredModel, scratch: Path, gguf: Path) -> str:
 
 
 def _lacks_licence(stored: StoredModel) -> bool:
-    """Tell whether the model has a base whose licence is unknown, so the user must look it up."""
+    """Tell whether the export derives from a pretrained model whose licence is unknown."""
     is_fine_tune = bool(base_name(stored))
-    is_only_converted = not isinstance(stored, Checkpoint)  # then the model itself is the base
-    return (is_fine_tune or is_only_converted) and not origin_of(stored).licence
+    is_trained_elsewhere = not isinstance(stored, Checkpoint)  # like a model from the hub
+    return (is_fine_tune or is_trained_elsewhere) and not origin_of(stored).licence
 
 
 def _text_has_left_the_cache(stored: StoredModel) -> bool:
     """Tell whether the cache lacks the tokens of the model's run, and `prepare` could make them.
 
-    Without those tokens the export was neither scored nor checked for reciting its text.
+    Without those tokens the export was neither scored nor checked for memorized text.
     """
     data_card = stored.extras.get("data") if isinstance(stored, Checkpoint) else None
     if not (data_card and is_from_text(data_card)):

@@ -130,7 +130,7 @@ def scratch_beside(target: Path, typed_output: str) -> Iterator[Path]:
 def put_file(new: Path, target: Path) -> None:
     """Write a new GGUF file's hash over the placeholder in its header, and move it to the target.
 
-    A file that is there is replaced if it is an unedited export, and otherwise set aside.
+    An existing file is replaced if it is an unedited export, and otherwise renamed and kept.
     """
     with new.open("r+b") as opened:
         digest = _gguf_digest(new)
@@ -168,7 +168,7 @@ def _digest_offset(file: Path) -> int:
 def _gguf_digest(file: Path) -> bytes:
     """Return the SHA-256, in hex, of all the bytes after the hash that the file stores."""
     with file.open("rb") as opened:
-        stored_hash_end = _digest_offset(file) + len(UNSEALED)
+        stored_hash_end = _digest_offset(file) + len(UNSEALED)  # as long as any hash
         opened.seek(stored_hash_end)
         return hashlib.file_digest(opened, "sha256").hexdigest().encode()
 
@@ -227,10 +227,7 @@ def put_folder(new: Path, target: Path) -> list[str]:
 
 
 def _temporary_name(target: Path) -> Path:
-    """Return the temporary name that the target folder has while its files are replaced.
-
-    So nothing can load the target while it holds some old files and some new.
-    """
+    """Return the temporary name that the target folder has while its files are replaced."""
     return target.with_name(f"{target.name}.half-replaced")
 
 
@@ -248,11 +245,11 @@ def _replace_model(new: Path, new_names: list[str], target: Path) -> None:
     else:
         old = renamed_target  # a killed export has already renamed the folder
 
-    # An earlier export's files go into `new`, the scratch folder, which is deleted afterwards.
+    # To delete an earlier export's files undoably, move them into `new`, which the caller removes.
     exported = _unedited_exported_files(old)
     moves += [(renamed_target / name, new / "replaced" / name) for name in sorted(exported)]
 
-    # Of the user's own files, only those that would clash with the new model are set aside.
+    # Of the user's own files, only those that would clash with the new model are moved out.
     others = sorted({entry.name for entry in old.iterdir()} - exported)
     in_the_way = [name for name in others if _is_in_the_way(name, new_names)]
     aside = _free_name_aside(target)

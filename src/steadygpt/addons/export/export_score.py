@@ -69,11 +69,11 @@ def held_out_of(stored: StoredModel, network: str | None) -> HeldOut | None:
     corpus = cached_corpus(card["tokens_sha256"], stored.tokenizer) if card else None
     if not corpus:
         return None
-    if corpus.card.has_examples and not can_read_examples():  # chats need their add-on
+    if corpus.card.has_examples and not can_read_examples():  # chat data, without the chat add-on
         log.warning("%s", seams.refusal("chat", "Scoring the export on its chats"))
         return None
 
-    # A fine-tune's windows may be shorter than the model's context.
+    # Use the sequence length of the run, which for a fine-tune may be below the model's context.
     trained_length = stored.contents.get("hyper_parameters", {}).get("context_length")
     windows = ScoringWindows(corpus, "val", trained_length or context_length_of(stored, network))
     return HeldOut(corpus, windows) if len(windows) > 0 else None
@@ -97,7 +97,7 @@ class Scorer:
         if not isinstance(self.stored, Checkpoint):
             return ["This export was not scored, since the model has no held-out text."]
         is_rounded = self.dtype != "f32"
-        # The weights that a fine-tune began with. None too if there are none, or they are gone.
+        # The weights before fine-tuning. None for f32, for no fine-tune, or if they are gone.
         base = weights_before_tuning(self.stored, trained) if is_rounded else None
         sentences = ["This export was not scored, since its validation set was not at hand."]
         kept_share = None  # the share of the fine-tuning's effect that survives the rounding
@@ -123,10 +123,10 @@ class Scorer:
         return sentences + self._judge_kept_tuning(self.stored, kept_share)
 
     def _judge_kept_tuning(self, checkpoint: Checkpoint, kept_share: float | None) -> list[str]:
-        """Refuse the type if under half of the tuning is left. Else return any word of caution.
+        """Refuse a dtype that loses over half of the fine-tuning's effect. Return any warning.
 
-        `kept_share` is the share of the tuning that outlasts rounding. It is None if the model has
-        no base, or the base's weights are not at hand.
+        `kept_share` is the share of that effect that survives rounding. It is None if the model is
+        no fine-tune, or the weights that it started from are unavailable.
         """
         if kept_share is None:
             unchecked = (
@@ -155,6 +155,7 @@ class _Sample:
     """
 
     def __init__(self, held_out: HeldOut, parameter_count: int) -> None:
+        """Draw as many tokens as `SCORING_FLOPS` allows for a model of this size, within limits."""
         self.corpus = held_out.corpus
         self.windows = held_out.windows
         flops_per_token = 2 * parameter_count  # a multiplication and an addition for each weight
@@ -171,12 +172,12 @@ class _Sample:
         )
 
     def _draw(self, wanted_tokens: float) -> Iterator[Batch]:
-        """Yield batches from all over the set, until they hold that many tokens."""
+        """Yield batches of random windows (token sequences), until they hold `wanted_tokens`."""
         # Compute only the start of a shuffled order. Each window has at least one token, so
         # `MOST_TOKENS` windows are always enough.
         window_count = len(self.windows)
-        places = np.arange(min(window_count, MOST_TOKENS))
-        order = shuffled(places, window_count, seed=0).tolist()  # the window at each place
+        positions = np.arange(min(window_count, MOST_TOKENS))
+        order = shuffled(positions, window_count, seed=0).tolist()  # a window's index for each
 
         batch_size = max(1, TOKENS_PER_BATCH // self.windows.context_length)
         drawn_tokens = 0
@@ -192,7 +193,7 @@ class _Sample:
         batch_nats = []
         with progress(label, len(self.batches), " batches") as bar:
             for inputs, targets in self.batches:
-                # Pairs become rows: (pairs, 2, time) to (2 x pairs, time).
+                # Preference pairs, (pairs, 2, time), become rows. A 2-D batch is unchanged.
                 batch_nats.append(losses(inputs.flatten(0, -2), targets.flatten(0, -2)))
                 bar.update()
         return torch.cat(batch_nats).double()
@@ -200,7 +201,7 @@ class _Sample:
     def score(self, nats: Tensor) -> Score:
         """Turn the tokens' losses into a loss, a perplexity and bits per byte.
 
-        Rejected answers are left out, since the model is not meant to predict them.
+        The rejected answers of preference pairs are left out: the model should not predict them.
         """
         targets = self.targets[~self.is_rejected]
         byte_count: Any = max(1, self.corpus.bytes_in("val", targets.numpy()))
@@ -211,7 +212,7 @@ class _Sample:
         score = self.score(nats)
         is_whole_set = sum(len(inputs) for inputs, _ in self.batches) == len(self.windows)
         amount = f"all {score.tokens:,}" if is_whole_set else f"a sample of {score.tokens:,}"
-        has_preference_pairs = self.corpus.card.example_sides == 2
+        has_preference_pairs = self.corpus.card.example_sides == 2  # a chosen and a rejected answer
         answers = "'s chosen answers" if has_preference_pairs else ""
         return (
             f"loss {score.loss:.4f}, perplexity {score.perplexity:.2f}, {score.bits_per_byte:.4f} "
