@@ -6,9 +6,8 @@ of that part's spans, end to end.
 
 Time is linear in the text, and memory does not grow with the training text.
 
-A split is one source's text, stored in a scratch file called the spool, with the byte spans of it
-that each part (train, val or test) has. An example is a chat. A window is `WINDOW` canonical bytes,
-and the anchors are the held-out windows that are looked for in training.
+A split is one source's text in a scratch file (the spool), with the byte spans of it that each part
+(train, val or test) has.
 """
 
 import hashlib
@@ -57,12 +56,13 @@ Key = tuple[bytes, bool]
 
 
 def remove_copies(splits: list[OldSplit], scratch: Path, has_other_training: bool) -> None:
-    """Remove the copies from all sources, and refuse if at most 1% of the training text is left.
+    """Remove copies of held-out text from training, and raise if at most 1% of training is left.
 
-    `has_other_training` says that the run also trains on token files. Then nothing is refused.
+    Each split is one source's text, already divided into train, val and test. Nothing is raised if
+    `has_other_training`, which means that the run also trains on token files.
     """
     bytes_before = sum(split.sizes["train"] for split in splits)
-    if sum(split.spool.documents for split in splits) > 1:
+    if sum(split.spool.documents for split in splits) > 1:  # a lone document has no duplicate
         with closing(sqlite3.connect(scratch / "held_out.sqlite")) as database:
             _remove_documents(splits, database)
     _remove_lines(splits)
@@ -120,12 +120,13 @@ def _documents_not_held(
 def _documents_with_keys(split: OldSplit, part: Part) -> Iterator[tuple[list[Span], list[Key]]]:
     """Yield each document's spans in the part, and the keys by which copies are recognized.
 
-    A key is (digest, is_whole). A plain document has one key, and a chat has one for each answer.
+    A key is (digest, is_whole). A plain document has one, which is whole unless the document is
+    divided between train, val and test. A chat has one for each answer, and the last is whole.
     """
     with split.spool.open() as file:
         for document, spans in split.documents(part):
             size_bytes = document.end - document.start
-            if split.spool.has_examples:
+            if split.spool.has_examples:  # the source has chats, perhaps among plain documents
                 file.seek(document.start)
                 text = file.read(size_bytes).decode()
                 if text.startswith(END_OF_TEXT):  # as only a chat does
@@ -153,7 +154,7 @@ class _Lines(NamedTuple):
 
 
 def _remove_lines(splits: list[OldSplit]) -> None:
-    """Take held-out lines out of training, if the held-out files were drawn from its lines."""
+    """Remove held-out lines from training, if the held-out files largely repeat training lines."""
     texts = [split for split in splits if not split.spool.has_examples]  # all but the chats
     held_out = _lines_of_held_out_files(texts)
     if held_out is None:
@@ -169,7 +170,7 @@ def _remove_lines(splits: list[OldSplit]) -> None:
     # A held-out line that occurs in training very often is boilerplate, and no copy.
     is_copy = (times_in_training > 0) & (times_in_training <= MOST_COPIES)
 
-    # Any two texts share some lines. Only a large share shows that one was drawn from the other.
+    # Any two texts have a few lines in common by chance, so remove nothing for a small overlap.
     line_bytes = held_out.spans[:, 1] - held_out.spans[:, 0]
     _, held_index_of_line = held_hashes.find(held_out.hashes)
     copied_bytes = line_bytes[is_copy[held_index_of_line]].sum()
@@ -214,7 +215,10 @@ def _line_blocks(split: OldSplit, part: Part) -> Iterator[_Lines]:
 
 
 def _hashed_lines(split: OldSplit, part: Part) -> Iterator[tuple[int, int, int]]:
-    """Yield the hash, start and end of each line of the part that has any canonical text."""
+    """Yield (hash, start, end) for each line of the train, val or test text.
+
+    The hash ignores case, white space, quotes and dashes. Lines with nothing else are skipped.
+    """
     position_in_part = 0
     with split.spool.open() as file:
         for start_in_spool, end_in_spool in chain.from_iterable(split.spans(part)):
@@ -232,11 +236,14 @@ def _hashed_lines(split: OldSplit, part: Part) -> Iterator[tuple[int, int, int]]
 
 
 def _remove_passages(splits: list[OldSplit]) -> None:
-    """Take long passages of held-out text out of training, unless they are boilerplate."""
+    """Take long passages of held-out text out of training, unless they are boilerplate.
+
+    They are found by searching training for "anchors": short, evenly spaced held-out snippets.
+    """
     held_out_bytes = 0
     for split in splits:
         held_out_bytes += sum(split.sizes[part] for part in HELD_OUT)
-    stride = math.ceil(held_out_bytes / ANCHORS)  # so that about `ANCHORS` windows at most are kept
+    stride = math.ceil(held_out_bytes / ANCHORS)  # keeps at most about `ANCHORS` of them
     anchor_hashes = _held_out_windows(splits, stride)
     if not any(len(hashes) for hashes in anchor_hashes):
         return
@@ -250,10 +257,11 @@ def _remove_passages(splits: list[OldSplit]) -> None:
 
 
 def _held_out_windows(splits: list[OldSplit], stride: int) -> list[np.ndarray]:
-    """Return the hashes of the held-out windows that begin every `stride` bytes, block by block."""
+    """Hash a `WINDOW`-byte snippet at every `stride` bytes of held-out text, an array per block."""
     hashes = []
     for split in splits:
         for part in HELD_OUT:
+            # The blocks overlap, so that snippets across their boundaries are hashed too.
             for _, block in _blocks(split, part, overlap=2 * WINDOW):
                 # A slice without `copy` would keep the hashes in between in memory.
                 hashes.append(_window_hashes(block)[::stride].copy())
@@ -269,7 +277,7 @@ class _PassageSearch:
         self._times_in_training = np.zeros(len(anchors.hashes), np.int64)  # of each anchor
 
     def count_anchors(self, split: OldSplit) -> set[int]:
-        """Count how often each anchor occurs in this source's training text.
+        """Count how often each anchor (a hashed held-out snippet) occurs in the training text.
 
         Return the offsets of the blocks that may hold a copy, which `copies_in` then reads again.
         """
@@ -280,11 +288,12 @@ class _PassageSearch:
             if len(window_starts) == 0:
                 continue
             # A window that lies within the overlap has been counted with the block before.
+            # Matches are positions in the canonical text: without white space, quotes and dashes.
             canonical_overlap = len(_canonical(block[:_OVERLAP_BYTES])) if offset else 0
-            window_ends = window_starts + WINDOW  # in the block's canonical bytes, like the starts
+            window_ends = window_starts + WINDOW
             is_new = window_ends > canonical_overlap
             np.add.at(self._times_in_training, anchors[is_new], 1)
-            # Which anchors are boilerplate is not known yet, so take them all for rare.
+            # Until all is counted, frequent anchors (boilerplate) are unknown, so assume none.
             if self._long_runs(window_starts, is_rare=np.ones(len(window_starts), bool)):
                 suspect_offsets.add(offset)
         return suspect_offsets
@@ -294,11 +303,11 @@ class _PassageSearch:
         for offset, block in _blocks(split, "train", _OVERLAP_BYTES):
             if offset not in suspect_offsets:
                 continue
-            # For each match: where the window begins in the block, and the index of its anchor.
+            # For each match of a held-out snippet (an anchor): its start, and the anchor's index.
             window_starts, anchors = self._anchors.find(_window_hashes(block))
-            is_rare = self._times_in_training[anchors] <= MOST_COPIES
+            is_rare = self._times_in_training[anchors] <= MOST_COPIES  # and so no boilerplate
 
-            # A run counts the block's canonical bytes, so map each such byte to the whole part.
+            # Matching skipped white space, quotes and dashes, so map back to the original text.
             all_bytes = np.frombuffer(_with_plain_spaces(block), np.uint8)
             is_canonical = ~np.isin(all_bytes, list(_IGNORED))
             position_in_part = offset + np.flatnonzero(is_canonical)
@@ -309,12 +318,13 @@ class _PassageSearch:
     def _long_runs(self, window_starts: Indices, is_rare: np.ndarray) -> list[Span]:
         """Join neighbouring matched windows into runs, and return the runs that count as copies.
 
-        All positions count a block's canonical bytes. A run is a copy if rare windows cover
-        `SHORTEST_COPY` bytes of it, or if it is too long to be boilerplate.
+        A window is `WINDOW` bytes that match held-out text. It `is_rare` unless it occurs often
+        enough in training to be boilerplate. A run is a copy if rare windows cover `SHORTEST_COPY`
+        bytes of it, or if it is too long to be boilerplate.
         """
         if len(window_starts) < 2:
             return []
-        # A run begins at the first anchor, and wherever the gap is wider than the stride.
+        # A run begins at the first window, and wherever the gap is wider than the stride.
         gaps = np.diff(window_starts, prepend=-self._stride - 1)
         begins_run = gaps > self._stride
         first_window_indices = np.flatnonzero(begins_run)
@@ -353,7 +363,7 @@ def _searched_pieces(split: OldSplit, part: Part) -> Iterator[bytes]:
     with split.spool.open() as file:
         for start, end in chain.from_iterable(split.spans(part)):
             file.seek(start)
-            if not split.spool.has_examples:
+            if not split.spool.has_examples:  # the source has no chats
                 for offset in range(start, end, _BLOCK_BYTES):
                     yield file.read(min(_BLOCK_BYTES, end - offset))
                 continue
@@ -369,7 +379,7 @@ def _searched_pieces(split: OldSplit, part: Part) -> Iterator[bytes]:
 
 
 def _window_hashes(block: bytes) -> np.ndarray:
-    """Return the hash of the window that begins at each canonical byte of a block."""
+    """Hash every `WINDOW` consecutive bytes, ignoring case, white space, quotes and dashes."""
     return PassageHashes(np.frombuffer(_canonical(block), np.uint8)).of_length(WINDOW)
 
 
@@ -425,8 +435,8 @@ class _Cutter:
     def cut(self, start: int, end: int) -> list[Span]:
         """Return what is left of the next training span once the copies are cut out.
 
-        The span and the returned pieces are byte offsets in the spool, while the copies are
-        positions in the training part. Some pieces may be empty.
+        The span and the returned pieces are byte offsets in the spool (the file with all the text).
+        The copies are offsets in its training part alone. Some pieces may be empty.
         """
         part_to_spool = start - self._position
         self._position += end - start
@@ -453,7 +463,7 @@ class _Cutter:
 
 
 def _is_blank_scrap(spool: Spool, span: Span) -> bool:
-    """Tell whether a span is no longer than a window, and has only white space or nothing.
+    """Tell whether a span is short, and has only white space or nothing.
 
     Cutting often leaves such a span between two copies, and it is dropped.
     """

@@ -28,7 +28,7 @@ def encoding_by_version_one(
     noted_encodings: dict[str, str],
     uses_chardet: bool,
 ) -> str:
-    """Return the encoding in which version 1 of the rules read a file, or raise `NotText`.
+    """Return the encoding in which the rules of release 0.1 read a file, or raise `NotText`.
 
     Args:
         path: The file.
@@ -36,7 +36,7 @@ def encoding_by_version_one(
         stated: The user's `data.encoding`.
         note: Takes a notice for the user.
         noted_encodings: Those that the run inferred, each with the label of a file that had it.
-        uses_chardet: Whether release 0.2 applied these rules, with the detector that it had.
+        uses_chardet: Detect with chardet, as release 0.2 did when it applied the rules of 0.1.
     """
     head = decoding.sample_of(path, label, is_legacy=False)  # the file's first bytes
     # The Unicode encoding that the first bytes show, if any. It overrides the user's setting.
@@ -62,7 +62,7 @@ def encoding_by_version_one(
 
 
 def encoding_by_version_two(path: Path, label: str, stated: str | None, note: Note) -> str:
-    """Return the encoding in which version 2 of the rules read a file.
+    """Return the encoding in which the rules of release 0.2 (version 2) read a file.
 
     That is today's choice, except for damaged UTF-8. Today that is refused, while version 2 read
     some of it in the code page that the detector guessed.
@@ -89,7 +89,7 @@ def _noted_code_page(
     # `is_legacy` means "not UTF-8": the sample then favours the lines that are not ASCII.
     sample = decoding.sample_of(path, label, is_legacy=True)
     guess = decoding.detect(sample, label) or "utf-8"
-    if not uses_chardet and _looks_latin(sample):
+    if not uses_chardet and _looks_latin(sample):  # the run was read by 0.1, which had no chardet
         guess = "cp1252"  # the one code page that 0.1 inferred for Latin letters
 
     def rank(encoding: str) -> tuple[bool, bool]:
@@ -140,8 +140,8 @@ def _marked_or_wide(head: bytes) -> str | None:
     if b"\0" not in head:  # in UTF-16 and UTF-32, every ASCII character has a zero byte
         return None
 
-    # Choose the encoding that gives the most plain characters: ASCII, or Chinese punctuation. Over
-    # 1% of the characters must be plain.
+    # A wrong encoding gives hardly any ASCII or Chinese punctuation. So choose the one that gives
+    # the most of these "plain" characters, provided that they are over 1% of the text.
     plain_chars: dict[str, int] = {}
     for encoding in _WIDE:
         try:

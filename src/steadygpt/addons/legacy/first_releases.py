@@ -70,8 +70,8 @@ class FirstReleases(ThirdRelease):
     def split(
         self, texts: dict[int, Division], settings: TextSettings, scratch: Path, has_tokens: bool
     ) -> Splits:
-        """Divide each source alone, and leave any copies of held-out text in training."""
-        spools = self.spool(texts, settings, scratch)
+        """Split each source into train, val and test, leaving copies of held-out text in train."""
+        spools = self.spool(texts, settings, scratch)  # the cleaned text, in temporary files
         return arrange(texts, spools, partial(_AlwaysCut, settings=settings))
 
     def check(self, corpus: Corpus) -> None:
@@ -80,7 +80,7 @@ class FirstReleases(ThirdRelease):
     def encode_text(
         self, tokenizer: Tokenizer, pieces: Pieces, amount: Amount
     ) -> Iterator[tuple[Tokens, int]]:
-        """Encode plain text. Only version 2 counted the text that a tokenizer loses."""
+        """Encode plain text. Release 0.1 did not count the bytes that decoding cannot restore."""
         on_lost_text = amount.lose if self.version > 1 else None
         return encode_stream(tokenizer, pieces, on_lost_text)
 
@@ -96,7 +96,7 @@ class FirstReleases(ThirdRelease):
     ) -> Source:
         """Find a source, without the files that were written after the run had listed them."""
         source = super().find(name, settings, also_from, part)
-        listed_ns = self.listed_ns
+        listed_ns = self.listed_ns  # the time of that listing, or None to keep all files
         if not listed_ns:
             return source
         return source.with_only(lambda file: file.stat().st_mtime_ns <= listed_ns)
@@ -106,22 +106,21 @@ class FirstReleases(ThirdRelease):
 
         Unlike today, the name of a text file never put that file into a set.
         """
-        # The sets for which the user has given files.
-        stated: frozenset[Part] = frozenset(["val"] if settings.val_paths else [])
+        sets_given_by_user: frozenset[Part] = frozenset(["val"] if settings.val_paths else [])
         divisions = []
         for number, source in enumerate(sources):
             token_files = self._token_files(source, settings.format_of(number))
             is_of_val_path = number >= len(settings.paths)  # the sources of `data.path` come first
             val_files = [file for file in token_files if _VALIDATION.search(file.name)]
-            named: NamedParts = {}
+            held_out_files: NamedParts = {}
             if not is_of_val_path and len(val_files) < len(token_files):  # some are left to train
-                named = dict.fromkeys(val_files, "val")
+                held_out_files = dict.fromkeys(val_files, "val")
             division = Division(
                 source,
-                named,
-                elsewhere=stated,
-                stated=stated,
-                only="val" if is_of_val_path else None,
+                held_out_files,
+                elsewhere=sets_given_by_user,  # no fraction of this source is split off for them
+                stated=sets_given_by_user,  # its files that are named for them go unused
+                only="val" if is_of_val_path else None,  # the whole source is that set
                 token_files=token_files,
             )
             divisions.append(division)
@@ -139,8 +138,8 @@ class FirstReleases(ThirdRelease):
     def inspect(
         self, path: Path, label: str, settings: TextSettings, kind: Format, note: Note
     ) -> FileFormat:
-        """Find a file's encoding and format by the old rules, or raise `NotText`."""
-        # Choose `trim` first, since `_old_settings` switches `strip_gutenberg` off.
+        """Find a file's encoding and format as 0.1 (version 1) or 0.2 did, or raise `NotText`."""
+        # `trim` filters the lines. Choose it before `_old_settings` turns `strip_gutenberg` off.
         trim = _between_markers if settings.strip_gutenberg else _all_lines
         settings = self._old_settings(settings)
         if kind == "auto" and self.version > 1 and is_tokens(path):
@@ -148,7 +147,7 @@ class FirstReleases(ThirdRelease):
 
         if kind == "parquet" or (kind == "auto" and formats.is_parquet(path)):
             kind = "parquet"
-            encoding = ""
+            encoding = ""  # a binary format has none
         elif self.version == 1:
             encoding = encoding_by_version_one(
                 path, label, settings.encoding, note, self.encodings, self.uses_chardet
@@ -174,15 +173,15 @@ class FirstReleases(ThirdRelease):
             reads_nested_text=False,
             strip_gutenberg=False,  # `_between_markers` does that instead
             is_field_typed=self.is_field_typed,
-            example_forms=_CHAT_FORMS if self.version > 1 else (),
+            example_forms=_CHAT_FORMS if self.version > 1 else (),  # the fields that mark a chat
         )
-        # Version 1 knew no chats, so the add-on must not remark on rows that look like them.
+        # Release 0.1 knew no chats, so the add-on must not remark on rows that look like them.
         if self.version == 1 and seams.has_addon("chat"):
             settings = replace(settings, chats=False)  # type: ignore[call-arg]
         return settings
 
     def _recognize(self, file: TextIO, path: Path, label: str, settings: TextSettings) -> Format:
-        """Return a text file's format: in version 1 by its suffix, and in 2 by its start too."""
+        """Return a text file's format: by its suffix in 0.1, and by its content too in 0.2."""
         suffix = formats.suffix_of(path)
         if suffix == ".json" and not self._begins_with_text(file, settings):
             raise NotText(label, "JSON without text records")
@@ -191,7 +190,7 @@ class FirstReleases(ThirdRelease):
         if self.version == 1:
             return "text"
 
-        # A table or records without the text field were read as plain text.
+        # Release 0.2 read a table or JSON lines as plain text if they lacked the text field.
         kind = formats.recognize(file, path, label, settings, note=lambda _: None)
         if kind == "csv":
             table, text_field = tables.find_table(decoding.head_of(file), settings)
@@ -207,9 +206,9 @@ class FirstReleases(ThirdRelease):
         """Tell whether a JSON file's first record, if it has any, can be read as text or a chat."""
         try:  # `json_records` raises for bad JSON, and `text_of` for a record without text
             for place, record in islice(records.json_records(file, label=""), 1):
-                if not isinstance(record, dict):  # version 2 took a bare string for a document
+                if not isinstance(record, dict):  # only 0.2 took a bare string for a document
                     return isinstance(record, str) and self.version > 1
-                if not settings.takes_as_example(record):
+                if not settings.takes_as_example(record):  # it is no chat
                     records.text_of(place, record, settings.text_field)
         except UserError:
             return False
@@ -308,7 +307,7 @@ def _table_rows(file: TextIO, label: str, table: tables.Table) -> Records:
             if not is_blank and not repeats_header:
                 filled_up = cells + [""] * len(columns)  # `zip` drops the cells that are left over
                 yield label, dict(zip(columns, filled_up, strict=False))
-    except csv.Error:
+    except csv.Error:  # the file did parse when the run began
         raise UserError(f"{label} is not as it was when the run began. Put it back.") from None
 
 
@@ -325,7 +324,7 @@ def _read_through_header(file: TextIO, table: tables.Table) -> str:
 
 def _between_markers(lines: Iterable[str], head: str, note: Note) -> Iterator[str]:
     """Yield the lines between Project Gutenberg's START and END, as `strip_gutenberg` did."""
-    # Unless the first marker in the text's head is a START, the text begins within a book.
+    # `head` is the start of the text. Unless its first marker is a START, keep the opening lines.
     first_marker = _GUTENBERG.search(head)
     is_inside = first_marker is None or first_marker["edge"].upper() != "START"
     for line in lines:

@@ -28,9 +28,9 @@ _ENCODING_NOTE = re.compile(
 
 
 def migrate_checkpoint(extras: Any, hyperparameters: dict[str, Any]) -> None:
-    """Update a checkpoint's `steadygpt` (the extras) and `hyper_parameters` in place.
+    """Bring an old checkpoint's `steadygpt` entry (`extras`) and hyperparameters to format 4.
 
-    The format version stays as it was stored, and a second call changes nothing.
+    Both are changed in place. The stored version number stays, and a second call changes nothing.
     """
     version = extras.get("format_version", 4)  # without a version, nothing is migrated
     was_migrated = "data_defaults" in extras  # which `_to_version_three` adds
@@ -58,17 +58,18 @@ def _to_version_three(extras: Any, hyperparameters: dict[str, Any]) -> None:
         if extras["format_version"] == 1:  # the sequences that one process trains on in a step
             accumulation = settings["trainer"]["accumulate_grad_batches"]
             extras["windows_per_process"] = data_settings["batch_size"] * accumulation
+    # Resuming under the user's own Trainer restores the data options from this entry.
     extras["data_defaults"] = {name: data_settings[name] for name in OLD_DEFAULTS["data"]}
 
-    extras.setdefault("base_architecture", extras["architecture"])
-    extras.setdefault("conventions", {})
+    extras.setdefault("base_architecture", extras["architecture"])  # the GPT's sizes
+    extras.setdefault("conventions", {})  # the tokenizer's, like its start token
     # The data that a rollback had skipped was counted in steps, and is now counted in sequences.
     skipped_steps = extras.pop("passed_over", 0)
     extras["passed_over_sequences"] = skipped_steps * extras.get("windows_per_step", 0)
 
-    extras["listed_files"] = None
-    extras["reader"] = None
-    card = extras["data"]
+    extras["listed_files"] = None  # which files the run began with was not recorded
+    extras["reader"] = None  # the rules by which its text was read
+    card = extras["data"]  # the description of the prepared text, if there is one
     if card:
         version = card.pop("reading_version", 1)
         extras["reader"] = {"version": version, "encodings": _noted_encodings(card)}

@@ -59,6 +59,7 @@ def divide(training: list[Source], validation: list[Source]) -> list[Division]:
         if is_all_held_out:
             parts_with_own_source.update(held_out_files.values())
 
+    # Each `Division` is told which sets other sources supply, and which of them the user named.
     parts_elsewhere = frozenset(parts_with_own_source)
     divisions = []
     for source, held_out_files in sources_and_held_out:
@@ -149,9 +150,9 @@ def _is_source_tree(routes_by_source: list[dict[Path, Route]]) -> bool:
 
 
 def _part_of(route: Route, marked: dict[Route, Part]) -> Part:
-    """Return a file's part, which the outermost marked folder or name on its route decides.
+    """Return the set of the file whose path components are `route`. The default is "train".
 
-    So `test/train.txt` is in the test set if both names are marked. With no mark, it is "train".
+    `marked` has the paths that are named for a set. The outermost decides, as in `test/train.txt`.
     """
     for depth in range(1, len(route) + 1):
         if route[:depth] in marked:
@@ -189,8 +190,8 @@ def _parts_among(names: set[str], is_top: bool, is_source_tree: bool) -> dict[st
     is_mostly_marked = 2 * len(marks) >= len(names)
 
     def is_mark_meant(name: str) -> bool:
-        """Tell whether the names around this one show that its mark means a part of a dataset."""
-        if stems[name] in training_stems:  # wiki.train.raw and wiki.test.raw
+        """Tell whether "test" or "val" in a name means a dataset's split, going by its siblings."""
+        if stems[name] in training_stems:  # the same other words: wiki.train.raw, wiki.test.raw
             return True
         if is_source_tree:  # among code, the weaker signs below do not count
             return False

@@ -14,7 +14,7 @@ from steadygpt.data.reader import Reader
 
 
 def old_readers(rules: dict[str, Any], listed_ns: int | None) -> list[Reader]:
-    """Return the readers to try in turn, until one gives a stored run its own tokens.
+    """Return the old ways of reading text to try in turn, until one reproduces a run's tokens.
 
     The last one reads by the recorded rules alone, and is also used where the text has changed.
 
@@ -22,7 +22,7 @@ def old_readers(rules: dict[str, Any], listed_ns: int | None) -> list[Reader]:
         rules: The checkpoint's `reader`, with the `version` of the rules.
         listed_ns: When 0.2 listed the run's files, if that is known.
     """
-    if rules["version"] == 3:
+    if rules["version"] == 3:  # release 0.3, which needs no guesses
         return [ThirdRelease()]
     as_recorded = FirstReleases(**rules)
     # `UNRECORDED` has guesses at the options that this version left out of its checkpoints. They

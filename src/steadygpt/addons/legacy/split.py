@@ -33,7 +33,7 @@ class OldSplit(SplitSource):
     """
 
     def __init__(self, spool: Spool, parts: Collection[Part], settings: TextSettings) -> None:
-        """Divide the source at once, and record the spans of each part."""
+        """Divide one source's cleaned text (`spool`) among `parts`, like train, val and test."""
         super().__init__(spool, parts)
         self._choose_bounds(settings)
         if settings.max_train_bytes:  # then only a sample of the training text is used
@@ -45,7 +45,7 @@ class OldSplit(SplitSource):
             self.keep(part, (spans for _, spans in self.documents(part)))
 
     def _choose_bounds(self, settings: TextSettings) -> None:
-        """Set the method of dividing and its bounds, by the settings and by what the source is."""
+        """Set `method`, how the text is split, and `_bounds`, where train, val and test begin."""
         spool = self.spool
         val_share, test_share = settings.fractions(self.parts)
         has_many_documents = spool.documents >= MIN_DOCUMENTS_FOR_AUTO and not spool.is_one_text
@@ -62,7 +62,7 @@ class OldSplit(SplitSource):
             bounds_after_text = [spool.bytes] * (len(PARTS) - part_index)
             self.method = "none"
             self._bounds = bounds_before_text + bounds_after_text
-        elif spool.has_examples or by_documents:
+        elif spool.has_examples or by_documents:  # examples are chats, which are never cut
             self.method = "documents"
             self._bounds = self._bucket_bounds(val_share, test_share)
             if settings.split in ("cut", "interleaved"):
@@ -101,8 +101,9 @@ class OldSplit(SplitSource):
     def _bucket_bounds(self, val: Fraction, test: Fraction) -> list[int]:
         """Return the four bounds between which the hash buckets go to train, val and test.
 
-        `val` and `test` are the wanted shares of the characters, which are met as nearly as whole
-        buckets allow. For chats they are shares of the count, since a long chat is truncated.
+        Each document is hashed into one of `BUCKETS` buckets. `val` and `test` are the wanted
+        shares of the characters, which are met as nearly as whole buckets allow. For chats
+        (`has_examples`) they are shares of the count, since a long chat is truncated.
         """
         sizes = np.zeros(BUCKETS, np.int64)
         for document in self.spool.index():
@@ -161,7 +162,7 @@ class OldSplit(SplitSource):
         Training is thinned to `data.max_train_bytes`. Copies of held-out text are still included.
         """
         documents = self._spans_before_sampling(part)
-        if part != "train" or self.train_share == 1:
+        if part != "train" or self.train_share == 1:  # nothing is to be thinned out
             return documents
         # `sampled` takes spans alone, so a second iterator keeps track of their documents.
         documents, to_sample = tee(documents)
@@ -181,12 +182,12 @@ class OldSplit(SplitSource):
         return range_of_first_byte == range_of_last_byte
 
     def _spans_before_sampling(self, part: Part) -> Iterator[tuple[Document, list[Span]]]:
-        """Yield each document that reaches into the part's ranges, with its spans within them."""
+        """Yield the part's documents and byte spans, before `data.max_train_bytes` thins them."""
         ranges = self._ranges_of(part)
         if not ranges:
             return
         for document in self.spool.index():
-            if self.method == "documents":
+            if self.method == "documents":  # whole documents are assigned by their hash bucket
                 first_bucket, end_bucket = ranges[0]  # each part has just one range
                 if first_bucket <= document.bucket < end_bucket:
                     yield document, [(document.start, document.end)]

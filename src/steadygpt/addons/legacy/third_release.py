@@ -65,7 +65,7 @@ class ThirdRelease(Reader):
         self, path: Path, label: str, settings: TextSettings, kind: Format, note: Note
     ) -> FileFormat:
         """Find a file's format as today, but have its rows read as 0.3 read them."""
-        settings = replace(settings, reads_nested_text=False)
+        settings = replace(settings, reads_nested_text=False)  # 0.3 read only top-level fields
         file_format = inspect_raw_file(path, label, settings, kind, note)
         return _File(**vars(file_format))  # the same fields, in the class with 0.3's methods
 
@@ -90,8 +90,11 @@ class ThirdRelease(Reader):
     def split(
         self, texts: dict[int, Division], settings: TextSettings, scratch: Path, has_tokens: bool
     ) -> Splits:
-        """Divide each source alone, and then take copies of held-out text out of training."""
-        spools = self.spool(texts, settings, scratch)
+        """Split each source into train, val and test, and remove held-out text from training.
+
+        `has_tokens` says that the run also trains on token files.
+        """
+        spools = self.spool(texts, settings, scratch)  # the cleaned text, in temporary files
         splits = arrange(texts, spools, partial(OldSplit, settings=settings))
         # One split may serve several parts, so list each once. `isinstance` only narrows the type.
         old_splits = [split for split in distinct(splits) if isinstance(split, OldSplit)]

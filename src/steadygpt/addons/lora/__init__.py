@@ -115,7 +115,7 @@ class LowRankAdapters(Addon, ChangesNetwork, AddsAdapters, SeesPlan, AddsCallbac
         return [NewTokensCheck()]
 
     def on_planned(self, run: "Run") -> list[Row]:
-        """Say how many parameters the adapters have."""
+        """Return the row on LoRA's size for the summary that `fit` prints before training."""
         from steadygpt.training.network.parameters import trained_parameters
         from steadygpt.training.overrides import is_gpt_module
 
@@ -152,7 +152,7 @@ class LowRankAdapters(Addon, ChangesNetwork, AddsAdapters, SeesPlan, AddsCallbac
         """Return a checkpoint's weights with the adapters added in, for a network that has none."""
         from steadygpt.addons.lora.adapters import Lora, merged, merged_family
 
-        if checkpoint.family:
+        if checkpoint.family:  # a model that transformers runs, and not our GPT
             return merged_family(weights, checkpoint.family, Lora.of(checkpoint))
         return merged(weights, checkpoint.base_architecture, Lora.of(checkpoint))
 

@@ -1,8 +1,6 @@
 """LoRA (Hu et al., arXiv 2106.09685): a block's matrix W is frozen, and acts as W + scale B A.
 
 As in PEFT, the queries, keys and values of a Llama each have an A and a B of their own.
-
-A family is a model that transformers runs, in place of our GPT. A shape holds a GPT's sizes.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -54,9 +52,9 @@ def is_adapter(weight_name: str) -> bool:
 
 
 def output_rows(layer_name: str, shape: Architecture, outputs: int) -> list[int]:
-    """Return how many of a layer's outputs each of its adapters has.
+    """Return the output width of each adapter of a layer that has `outputs` in all.
 
-    A Llama's fused `qkv` has three adapters, and any other layer has one.
+    The fused `qkv` of a Llama-style (`modern`) GPT has three adapters. Any other layer has one.
     """
     return shape.qkv_rows if shape.modern and layer_name.endswith(".qkv") else [outputs]
 
@@ -109,11 +107,10 @@ class LoraEmbedding(nn.Embedding):
     is_off = False
 
     def forward(self, ids: Tensor) -> Tensor:
-        """Turn ids (batch, time) into embeddings (batch, time, emb_dim)."""
+        """Embed ids (batch, time), and add a trained offset where the id is in `self.tokens`."""
         if self.is_off:
             return super().forward(ids)
-        # (batch, time, tokens): one-hot where the id is in `self.tokens`, and else all zero.
-        one_hot = ids.unsqueeze(-1) == ids.new_tensor(self.tokens)
+        one_hot = ids.unsqueeze(-1) == ids.new_tensor(self.tokens)  # (batch, time, tokens)
         embeddings = super().forward(ids)
         offsets = one_hot.to(embeddings.dtype) @ self.lora_rows  # (batch, time, emb_dim)
         return embeddings + offsets.to(embeddings.dtype)
@@ -134,7 +131,7 @@ class HeadAdapter(nn.Module):
     is_off = False
 
     def forward(self, x: Tensor) -> Tensor:
-        """Turn features (..., emb_dim) into logits (..., vocab_size)."""
+        """Return the head's logits, plus a trained correction for those of `self.tokens`."""
         logits = super().forward(x)
         if self.is_off:
             return logits
@@ -187,7 +184,7 @@ def adapt(network: GPT | FamilyNetwork, lora: Lora) -> None:
     network.requires_grad_(False)
     if isinstance(network, GPT):
         _adapt_gpt(network, lora)
-    else:
+    else:  # a model that transformers runs
         _adapt_family(network, lora)
     # On the meta device, the adapters get their values later, along with the other weights.
     if not network.token_embedding.weight.is_meta:

@@ -26,9 +26,9 @@ _INTEGER_OF_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by an ele
 def without_frozen(
     weights: Mapping[str, Tensor], frozen_names: Collection[str], checkpoints: Path
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the weights with a placeholder for each frozen one, and the index of their shard.
+    """Store the frozen weights once for all checkpoints, in one file (a shard) in `checkpoints`.
 
-    The shard is written only if no earlier checkpoint has written it.
+    Return the weights with a placeholder for each frozen one, and an index to find them again.
     """
     frozen = {name: weight for name, weight in weights.items() if name in frozen_names}
     folder = checkpoints / SHARDS / _content_digest(frozen)
@@ -67,7 +67,7 @@ def _checksum(weight: Tensor) -> int:
 
 
 def _stored_index(folder: Path) -> dict[str, Any] | None:
-    """Return where each tensor lies in the folder's shard. None unless the shard is there whole."""
+    """Return where each tensor lies in the saved weights file. None if it is absent or partial."""
     try:
         index = json.loads((folder / _INDEX_FILE).read_bytes())
         is_whole = (folder / _WEIGHTS_FILE).stat().st_size == index["size"]
@@ -92,7 +92,7 @@ def _write_shard(frozen: Mapping[str, Tensor], folder: Path) -> dict[str, Any]:
 
 
 def _append(weight: Tensor, file: IO[bytes]) -> dict[str, Any]:
-    """Write a weight at the end of the shard, as one chunk, and return its entry of the index.
+    """Compress a weight, append it to the file as one chunk, and return its entry of the index.
 
     The entry has the form of a sharded checkpoint's, where a tensor is several chunks of rows.
     """

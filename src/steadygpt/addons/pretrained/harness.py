@@ -72,8 +72,8 @@ class Tasks:
 
 
 @contextmanager
-def _explaining(what: str, remedy: str) -> Iterator[None]:
-    """Turn any failure inside into a short message that begins with `what`, without a traceback."""
+def _explaining(what_failed: str, remedy: str) -> Iterator[None]:
+    """Turn any exception inside the block into a short `UserError`, without a traceback."""
     try:
         yield
     except UserError:
@@ -81,4 +81,4 @@ def _explaining(what: str, remedy: str) -> Iterator[None]:
     except Exception as error:  # a task's own code and its data can raise anything
         on_one_line = " ".join(f"{type(error).__name__}: {error}".split())
         cause = on_one_line[:_MOST_CAUSE_CHARS]
-        raise UserError(f"{what} ({cause}). Check the task and its data. {remedy}") from None
+        raise UserError(f"{what_failed} ({cause}). Check the task and its data. {remedy}") from None

@@ -77,7 +77,7 @@ class HarnessModel(HFLM):  # type: ignore[misc]
     def _loglikelihood_tokens(self, requests: Any, **options: Any) -> list[tuple[float, bool]]:
         """Score each request, which is (its texts, the context's ids, the continuation's ids).
 
-        HFLM takes no continuation that is empty or longer than the context, so we score those.
+        lm-eval's HFLM rejects a continuation that is empty or over `max_length`, so we score those.
         Each score is (the continuation's log-probability, whether greedy decoding would give it).
         """
         fits = [0 < len(continuation) <= self.max_length for _, _, continuation in requests]
@@ -104,11 +104,12 @@ class HarnessModel(HFLM):  # type: ignore[misc]
     def generate_until(self, requests: Any, disable_tqdm: bool = False) -> list[str]:
         """Generate an answer to each request.
 
-        HFLM refuses a request whose answer may fill the whole context. Such requests go to a
-        second HFLM, which slides its window along the text.
+        HFLM, lm-eval's base class, refuses a request whose answer may fill the whole context. Such
+        requests go to a second HFLM, which drops the oldest tokens as the text grows.
         """
         if "batch_size" not in self._options:
-            self.batch_size_per_gpu = 1  # since padding would count against a task's max_length
+            # In a batch, a prompt's padding would use up some of the task's length limit.
+            self.batch_size_per_gpu = 1
         fits = [self._longest_answer(request) < self.max_length for request in requests]
         fitting, others = _split(requests, fits)
         fitting_answers = super().generate_until(fitting, disable_tqdm) if fitting else []
@@ -155,7 +156,7 @@ def _transformers_form(model: LanguageModel) -> Any:
     if not is_stock(network):  # the user has changed it, or written it
         return _AnyNetwork(model)
     hf_model = network.model if isinstance(network, TransformersNetwork) else _gpt_converted(model)
-    if hf_model is None:
+    if hf_model is None:  # the converted GPT did not reproduce our logits
         return _AnyNetwork(model)
     hf_model.generation_config = _generation_config(model)
     return hf_model
