@@ -1,9 +1,4 @@
-"""`compare`: why two runs differ.
-
-Each run keeps *copies* of the source that trained it, in folders that are named by a hash. One kind
-is of the *core*, steadygpt's model and training code, which users may edit in place. The other is
-of the user's own classes.
-"""
+"""`compare`: why two runs differ."""
 
 from dataclasses import asdict
 from json import dumps
@@ -55,6 +50,7 @@ def _comparison_as_json(run_a: History, run_b: History) -> dict[str, Any]:
     speed_b = run_b.tokens_per_second
     speeds = None
     if speed_a and speed_b:
+        # Each speed is a median with quartiles. If those ranges overlap, the gap may be noise.
         exceeds_spread = not speed_a.overlaps(speed_b)
         speeds = {"a": asdict(speed_a), "b": asdict(speed_b), "exceeds_spread": exceeds_spread}
 
@@ -105,6 +101,7 @@ def _code_places(run_a: History, run_b: History) -> list[str]:
     for copies_of in (_core_copies, _own_code_copies):  # steadygpt's code, then the user's
         copies_a = copies_of(run_a)
         copies_b = copies_of(run_b)
+        # A saved copy's name holds a hash of the code, and `place_of` turns the name into a path.
         if copies_a != copies_b:
             lines += [f"A {place_of(name, run_a.run)}" for name in copies_a]
             lines += [f"B {place_of(name, run_b.run)}" for name in copies_b]

@@ -93,8 +93,9 @@ class Difference:
 
 
 def differences(run_a: History, run_b: History) -> list[Difference]:
-    """List what differs between two runs: the likeliest causes first, then their consequences.
+    """List the settings, hardware, versions and hashes that differ between two runs.
 
+    The likeliest causes come first, and the differences that merely follow from another come last.
     A setting that only one run has is left out: the runs then used different versions of
     steadygpt, and that difference is listed.
     """
@@ -104,7 +105,7 @@ def differences(run_a: History, run_b: History) -> list[Difference]:
     keys = [key for key in unequal if not _is_only_renamed(key, unequal)]
     keys.sort(key=_likelihood_rank)
 
-    # A hash alone would not tell the user which texts those were.
+    # Show the training texts' names before their hash, which alone would tell the user nothing.
     facts_a["data.text"] = f"{_source_names(run_a)} ({facts_a['data.text']})"
     facts_b["data.text"] = f"{_source_names(run_b)} ({facts_b['data.text']})"
 
@@ -123,9 +124,9 @@ def differences(run_a: History, run_b: History) -> list[Difference]:
 
 
 def distinguishing_facts(runs: list[History]) -> dict[str, list[Any]]:
-    """Return the facts in which the runs differ, each with its value in every run.
+    """Return each setting, version or hash that differs from the first run's, with all its values.
 
-    These are the columns of a report's ranking. A fact that only follows from another is left out.
+    These are the columns of a report's ranking. One that merely follows from another is left out.
     """
     keys = []
     for run in runs[1:]:
@@ -179,5 +180,5 @@ def _likelihood_rank(key: str) -> int:
 
 
 def _source_names(run: History) -> str:
-    """List the names of the texts that a run was trained on."""
+    """List the names of a run's training texts. A user's own data module records no names."""
     return ", ".join(source["name"] for source in run.sources) or "your own data"

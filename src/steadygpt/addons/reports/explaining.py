@@ -1,8 +1,4 @@
-"""Two sentences on a run's time: why the first epoch was slow, and what the later steps wait on.
-
-A run's stopwatch books each second under a *category*, like `forward` or `saving`. A *launch* is
-one process's part of a run: its first start, or a resume.
-"""
+"""Two sentences on a run's time: why the first epoch was slow, and what the later steps wait on."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,7 +7,7 @@ from steadygpt.runs.launches import Epoch, Launch
 from steadygpt.support import display
 from steadygpt.support.timing import CATEGORIES
 
-Seconds = dict[str, float]  # by the stopwatch's categories
+Seconds = dict[str, float]  # by timing category, like `forward` or `saving`
 
 _ONCE_PER_LAUNCH = ("startup", "tokenizing", "building", "compiling", "first_step", "verdict")
 _COMPUTE = ("forward", "backward", "optimizer")
@@ -43,12 +39,12 @@ _REMEDIES = {
 class Explanation:
     """Where time went, for programs and for people."""
 
-    cause: str | None  # one of the stopwatch's categories
+    cause: str | None  # a timing category, like `data`
     text: str
 
 
 def total_seconds(epochs: Iterable[Epoch]) -> Seconds:
-    """Add up the epochs' seconds for each of the stopwatch's categories, in their order."""
+    """Add up the epochs' seconds for each timing category, like `forward` or `saving`."""
     totals = dict.fromkeys(CATEGORIES, 0.0)
     for epoch in epochs:
         for category in CATEGORIES:
@@ -57,7 +53,11 @@ def total_seconds(epochs: Iterable[Epoch]) -> Seconds:
 
 
 def explain_first_epoch(launch: Launch) -> Explanation:
-    """Say whether the first epoch was slower than its steps usually are, and if so, why."""
+    """Say whether the first epoch was slower than its steps usually are, and if so, why.
+
+    `launch` has the timings from the run's start until its first stop. Each time here is a dict of
+    seconds by category, like `tokenizing` or `forward`.
+    """
     first_epoch, *later_epochs = launch.epochs
     spent = total_seconds([first_epoch])
 
@@ -117,7 +117,8 @@ def _seconds_without_one_time_costs(spent: Seconds, launch: Launch) -> Seconds:
     That is the time `spent` in the epoch, less what comes only once per launch.
     """
     usual = spent | dict.fromkeys(_ONCE_PER_LAUNCH, 0.0)
-    if launch.step_seconds:  # of the first step's time, a median step's worth is a usual cost
+    # Only the first step's excess over a median step is a one-time cost, so add the rest back.
+    if launch.step_seconds:
         usual["first_step"] = min(spent["first_step"], launch.step_seconds.median)
     return usual
 
@@ -128,14 +129,14 @@ def _format_total(seconds: Seconds) -> str:
 
 
 def _label(category: str, launch: Launch) -> str:
-    """Name a category for people. For tokenizing, add whether the cache had the tokens."""
+    """Name a timing category for people. For tokenizing, add whether the cache had the tokens."""
     if category == "tokenizing":
         return f"{CATEGORIES[category]}, with a {'warm' if launch.cache_hit else 'cold'} cache"
     return CATEGORIES[category]
 
 
 def _remedy(category: str, launch: Launch) -> str:
-    """Say what would shorten the time in this category, or why it is needed."""
+    """Say what would shorten the time in a category like `saving`, or why it is needed."""
     if category == "tokenizing" and launch.cache_hit:
         return "The tokens were cached, so that is checking the files and loading the tokenizer."
     return _REMEDIES[category]
@@ -145,7 +146,7 @@ def explain_steady_state(epochs: list[Epoch]) -> Explanation:
     """Say how much of the time after the first step went to the model, and what else took much."""
     totals = total_seconds(epochs)
     recurring = {name: seconds for name, seconds in totals.items() if name not in _ONCE_PER_LAUNCH}
-    if not recurring["forward"]:
+    if not recurring["forward"]:  # the first step's forward pass is counted under `first_step`
         return Explanation(None, "There was no step after the first.")
 
     recurring_seconds = sum(recurring.values())

@@ -63,7 +63,7 @@ class History:
 
     @property
     def tokens_per_second(self) -> Spread | None:
-        """The speed in the launch that timed the most steps. None if no launch has a speed."""
+        """Its speed, from the start or resume that timed the most steps. None if none has one."""
         speeds = filter(None, (launch.tokens_per_second for launch in self.launches))
         return max(speeds, key=lambda speed: speed.samples, default=None)
 
@@ -74,13 +74,13 @@ class History:
         They are proportional to the sequences that had been seen.
         """
         last_step = max(1, self.record["step"])
-        total_tokens = last_step * self.record["tokens_per_step"]
+        total_tokens = last_step * self.record["tokens_per_step"]  # a mean over the whole run
         total_sequences = self._sequences_after(last_step)
         return total_tokens * self._sequences_after(step) // total_sequences
 
     def _sequences_after(self, step: int) -> int:
         """Count the sequences in all steps up to this one."""
-        # The run has a phase for each size of step, as (its first step, sequences in a step).
+        # A phase is consecutive steps with one batch size, stored as (first step, batch size).
         phases = self.record["step_sizes"]
         # A phase ends where the next begins. The last phase is counted up to `step`.
         end_steps = [first_step for first_step, _ in phases[1:]] + [step]
@@ -94,10 +94,11 @@ class History:
 
 def read_history(name: str) -> History:
     """Read the run that the user has named by its name, its folder, a file in it, or a URL."""
-    named_run = run_called(name)
+    named_run = run_called(name)  # looks up a `--name`, "last" or "best"; None for a path or URL
     # `fetched` returns a local path. For a URL, it first downloads the run into the cache.
     path = named_run.path if named_run else fetched(name, checkpoints="none")
     run = _run_at(path)
+    # A folder with only the timing file is still a run, whose `run.json` has been lost.
     if not (run.record.is_file() or run.timing.is_file()):
         raise UserError(f"{name} is not a run folder: it has no run.json. {_remedy(name, path)}")
 
@@ -128,9 +129,9 @@ def _run_at(path: Path) -> RunFolder:
 
 
 def _remedy(name: str, path: Path) -> str:
-    """Advise a user who has named a folder that is no run."""
+    """Advise a user who has named a folder that has no `run.json`."""
     is_from_plain_lightning = (path / "hparams.yaml").exists()
-    if is_from_plain_lightning:
+    if is_from_plain_lightning:  # `guarantees()` gives Trainer arguments that write a `run.json`
         return "Your Trainer writes one with steadygpt.guarantees."
     # If the folder holds runs, give one of them as the example.
     records_inside = [*path.glob("version_*/run.json"), *path.glob("*/version_*/run.json")]

@@ -1,8 +1,6 @@
 """What a run's curves say about its learning: each fault, with its step and a remedy.
 
-A function that reports a fault returns None if the run does not show it. A run's *verdict* is the
-final scoring in its `run.json`, which compares the model with an n-gram baseline, and a fine-tune
-with its *base model*, the model that it started from.
+A function that reports a fault returns None if the run does not show it.
 """
 
 import math
@@ -59,7 +57,7 @@ def faults(run: History) -> list[Fault]:
         _rate_too_high(run, train_losses),
         _overfitting(train_losses, val_losses),
     ]
-    if not any(candidates):  # a graver fault would explain the next two as well
+    if not any(candidates):  # after one of those faults, a spike or a falling loss is no news
         candidates.append(_spike(train_losses))
         candidates.append(_still_improving(run, train_losses, val_losses))
     candidates.append(_clipping(run))
@@ -84,18 +82,18 @@ def _mean_between(curve: Curve, start: float, end: float) -> float:
     return mean(values) if values else math.nan
 
 
-# What the run's verdict measured
+# What was measured at the run's end
 
 
 def _bits_before_tuning(run: History) -> float | None:
-    """Return the bits per byte that a fine-tune's verdict measured for its base model.
+    """Return the held-out bits per byte of the model that a fine-tune started from.
 
     None means that the run is no fine-tune, or that the figure was not measured.
     """
-    verdict = run.record.get("verdict") or {}
+    final_scores = run.record.get("verdict") or {}
     # An earlier release only estimated the figure, and stored a margin of error with it.
-    is_only_estimated = verdict.get("initial_margin")
-    return None if is_only_estimated else verdict.get("initial_bits_per_byte")
+    is_only_estimated = final_scores.get("initial_margin")
+    return None if is_only_estimated else final_scores.get("initial_bits_per_byte")
 
 
 def _tuning_has_helped(run: History) -> bool:
@@ -111,13 +109,13 @@ def _tuning_has_helped(run: History) -> bool:
 
 
 def _beats_its_baseline(run: History) -> bool:
-    """Tell whether the model beats its base model, or without one, the n-gram baseline.
+    """Tell whether the final score beats the model before fine-tuning, or else an n-gram model.
 
     An unusually high learning rate is no fault in a run that does.
     """
-    verdict = run.record.get("verdict") or {}
-    model_bits = verdict.get("bits_per_byte")
-    rival_bits = _bits_before_tuning(run) or verdict.get("baseline_bits_per_byte")
+    final_scores = run.record.get("verdict") or {}
+    model_bits = final_scores.get("bits_per_byte")
+    rival_bits = _bits_before_tuning(run) or final_scores.get("baseline_bits_per_byte")
     if not (model_bits and rival_bits):
         return False
     return model_bits < rival_bits
@@ -150,6 +148,7 @@ def _worse_than_chance(run: History, train_losses: Curve, val_losses: Curve) -> 
     if train_losses:
         first_train_loss = train_losses[min(train_losses)]
         last_train_loss = train_losses[max(train_losses)]
+        # An untrained model is near chance already, so the loss must also have clearly risen.
         well_above_start = (1 + _SETBACK_RISE) * first_train_loss
         has_blown_up = last_train_loss > max(chance_loss, well_above_start)
         if has_blown_up:
@@ -163,7 +162,11 @@ def _worse_than_chance(run: History, train_losses: Curve, val_losses: Curve) -> 
 
 
 def _rate_too_high(run: History, train_losses: Curve) -> Fault | None:
-    """Report the first of four signs: divergence, an unusual rate, a setback, or a stall."""
+    """Report too high a learning rate, by the first of four signs that the run shows.
+
+    The signs: the run diverged, the rate is far above the usual one, the loss rose and stayed up (a
+    setback), or the loss hardly fell until the rate decayed (a stall).
+    """
     if has_diverged(run.record):
         step = run.record["step"]
         return _rate_fault(step, f"the run diverged at step {step:,}")
@@ -184,8 +187,8 @@ def _rate_too_high(run: History, train_losses: Curve) -> Fault | None:
 
     setback_step = _first_setback(train_losses)
     if setback_step is not None:
-        if _follows_change_of_mix(run, setback_step, train_losses):  # the texts are the cause
-            return None
+        if _follows_change_of_mix(run, setback_step, train_losses):
+            return None  # the user changed the mix of training texts there, which explains the rise
         return _rate_fault(setback_step, f"the loss rose at step {setback_step:,} and stayed up")
 
     if _has_stalled(train_losses):
@@ -203,7 +206,7 @@ def _rate_fault(step: int, sign: str) -> Fault:
 
 
 def _peak_over_usual_rate(run: History) -> float:
-    """Divide the highest logged learning rate by the usual one. Return 0 if none is known."""
+    """Divide the highest logged learning rate by the optimizer's typical one. 0 means unknown."""
     settings = run.settings
     rates = run.logged.curves.get("lr")
     is_own_model = settings.get("model.network") or settings.get("model.class_path")
@@ -227,9 +230,9 @@ def _first_setback(train_losses: Curve) -> int | None:
     """
     steps = list(train_losses)
     losses = list(train_losses.values())
-    window = max(3, len(losses) // 10)  # a tenth of the run, in logged losses
+    window = max(3, len(losses) // 10)  # how many logged losses in a row must stay up
 
-    # The level to compare with is smoothed, by a median of three, so that no lucky batch sets it.
+    # A median of three keeps one lucky batch from setting the low that a rise is measured from.
     smoothed = [median(losses[max(0, index - 2) : index + 1]) for index in range(len(losses))]
     # `lookback_lows[i]` is the lowest smoothed loss in the several windows that end at index i.
     # `window_lows[i]` is the lowest raw loss in the one window that ends there.
@@ -270,6 +273,7 @@ def _follows_change_of_mix(run: History, step: int, train_losses: Curve) -> bool
     """
     first_logged, second_logged, *_ = train_losses  # its keys, which are steps
     logging_interval = second_logged - first_logged
+    # The setting's keys are the steps at which the texts get new sampling weights.
     change_steps = run.settings.get("data.weight_changes") or {}
     steps_since_changes = [step - int(change_step) for change_step in change_steps]
     return any(0 <= steps_since <= 2 * logging_interval for steps_since in steps_since_changes)
@@ -373,9 +377,9 @@ def _still_improving(run: History, train_losses: Curve, val_losses: Curve) -> Fa
     final_loss = _mean_between(train_losses, 0.8, 1.0)
     is_falling = middle_loss - final_loss > _STILL_FALLING * middle_loss
     val_keeps_up = val_losses[last_val_step] < _CLOSE_VAL_RATIO * final_loss
-    is_text_fresh = _epochs_trained(run) < _FEW_EPOCHS
-    has_room = is_text_fresh or val_keeps_up
-    if not (is_falling and has_room):
+    has_hardly_repeated_text = _epochs_trained(run) < _FEW_EPOCHS
+    is_far_from_overfitting = has_hardly_repeated_text or val_keeps_up
+    if not (is_falling and is_far_from_overfitting):
         return None
 
     limits = "trainer.max_steps or --budget" if seams.has_addon("budget") else "trainer.max_steps"
@@ -387,12 +391,12 @@ def _still_improving(run: History, train_losses: Curve, val_losses: Curve) -> Fa
 
 
 def _epochs_trained(run: History) -> float:
-    """Return how many times the run has seen its training text, or 0 for the user's own data."""
-    data_card = run.record["data"]
-    if not data_card:
+    """Return how many times the run has seen its training text, or 0 if that is unknown."""
+    data_summary = run.record["data"]  # a user's own data module records none
+    if not data_summary:
         return 0
     trained_tokens = run.record["step"] * run.record["tokens_per_step"]
-    return trained_tokens / data_card["parts"]["train"]["tokens"]
+    return trained_tokens / data_summary["parts"]["train"]["tokens"]
 
 
 def clip_norm(run: History) -> float | None:
@@ -403,7 +407,7 @@ def clip_norm(run: History) -> float | None:
 
 
 def _clipping(run: History) -> Fault | None:
-    """Report a clipping limit that lies far below the gradient's usual norm."""
+    """Report a gradient clipping limit so low that it cuts nearly every step, not just spikes."""
     norms = run.logged.curves.get("grad_norm", {})
     limit = clip_norm(run)
     if len(norms) < _FEWEST_GRADIENT_NORMS or not limit:

@@ -60,7 +60,7 @@ def _first_foreign_file(page: Path, picture_files: list[Path]) -> Path | None:
         if not file.exists():
             continue
         png = file.read_bytes()
-        # A picture without our metadata is ours too if our earlier page shows it.
+        # An older release wrote pictures without our metadata, but embedded them in its page.
         is_in_earlier_page = earlier_html and base64.b64encode(png) in earlier_html
         if not (_OUR_PNG_METADATA in png or is_in_earlier_page):
             return file

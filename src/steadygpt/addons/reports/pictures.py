@@ -46,7 +46,7 @@ _LINE_STYLES: dict[str, Any] = {
 
 
 def draw(charts_by_group: dict[str, list[Chart]]) -> dict[str, bytes]:
-    """Draw a report's pictures, and return each as a PNG file, by the name of its group."""
+    """Draw one PNG file for each group of charts, like "loss" or "time". Skip empty groups."""
     return {
         group: charts_png(charts_by_group[group], width_inches)
         for group, width_inches in _WIDTH_INCHES.items()
@@ -60,7 +60,10 @@ def charts_png(charts: list[Chart], width_inches: float) -> bytes:
 
 
 def png(plot: Callable[[Figure], None], width_inches: float, height_inches: float = 3) -> bytes:
-    """Let `plot` draw on a new figure in the reports' style, and return that as a PNG file."""
+    """Let `plot` draw on a new figure in the reports' style, and return that as a PNG file.
+
+    matplotlib's warnings are kept out of the command's output.
+    """
     file = io.BytesIO()
     with matplotlib.rc_context(_MATPLOTLIB_SETTINGS), warnings.catch_warnings(action="ignore"):
         figure = Figure((width_inches, height_inches), layout="constrained")

@@ -1,8 +1,4 @@
-"""`runs --prune`: removing the checkpoints that no run needs.
-
-A checkpoint is *spare* if it may be removed. A *base model* is a checkpoint that another run has
-started from with `model.init_from`. A *project* is a folder that holds `lightning_logs`.
-"""
+"""`runs --prune`: removing the checkpoints that no run needs."""
 
 import sys
 from pathlib import Path
@@ -18,10 +14,10 @@ from steadygpt.support.places import Place, stands_for_url
 
 
 def prune_runs(runs: list[RunFolder], only_best: bool, is_confirmed: bool) -> None:
-    """Show the spare checkpoints of these runs, and remove them once the user has agreed.
+    """Show the checkpoints that these runs can spare, and remove them once the user has agreed.
 
-    With `only_best`, the last checkpoint of a run that has ended is spare too. `is_confirmed` is
-    `--yes`.
+    Each run keeps its best and last checkpoint, and any that another run started from (a base
+    model). With `only_best`, a run that has ended loses its last too. `is_confirmed` is `--yes`.
     """
     if any(stands_for_url(run.path) for run in runs):  # the cache's copy of a remote run
         raise UserError("--prune is for local runs. Use your storage's own tools there.")
@@ -67,7 +63,7 @@ def _ask_to_remove(amount: str) -> bool:
 def _remove_if_still_spare(
     run: RunFolder, shown_files: list[Path], only_best: bool, base_models: set[Path]
 ) -> None:
-    """Lock the run, and remove each checkpoint that the user was shown and that is still spare.
+    """Lock the run, and remove each checkpoint that the user was shown and that it can still spare.
 
     The run may have been resumed while the user was deciding, so its files are checked again.
     """
@@ -79,6 +75,7 @@ def _remove_if_still_spare(
         still_spare = _spare_checkpoints(run, only_best, base_models)
         for file in set(shown_files) & set(still_spare):
             remove(file)
+        # A sharded checkpoint keeps its tensors in a separate folder, which must go as well.
         remove_unused_shards(run.checkpoints)
 
 
@@ -100,16 +97,17 @@ def _spare_checkpoints(run: RunFolder, only_best: bool, base_models: set[Path]) 
     # `top_k` lists the checkpoints that were kept for their good validation scores.
     spare = [file for file in run.top_k() if file != best]
     if has_ended:
-        spare.append(run.good)  # the checkpoint to rewind to, needed only during training
+        spare.append(run.good)  # `good.ckpt` serves only to rewind training that has diverged
         if only_best:
             spare.append(run.last)
     return [file for file in spare if file.exists() and file.resolve() not in base_models]
 
 
 def _base_models_near(runs: list[RunFolder]) -> set[Path]:
-    """Find the checkpoints that any run in these runs' projects was started from.
+    """Find the checkpoints that these runs, or others in their projects, were started from.
 
-    Pruning must keep them, since a LoRA run's adapters are useless without their base model.
+    A project is a folder that holds `lightning_logs`. Pruning must keep these checkpoints, since a
+    LoRA run's adapters are useless without their base model.
     """
     projects = {_project_of(run) for run in runs}
     searched_folders = {run.path.resolve().parent for run in runs}
@@ -141,11 +139,11 @@ def _possible_base_paths(run: RunFolder, projects: set[Path]) -> set[Path]:
     """Return every local path that the run's `model.init_from` may stand for.
 
     The setting may be a relative path, so it is resolved against each likely working directory:
-    the current one, the `projects`, and those from which the run was started or resumed.
+    the current one, the `projects` folders, and those from which the run was started or resumed.
     """
     model_settings = read_record(run).get("config", {}).get("model", {})
     init_from = model_settings.get("init_from")
-    if not (isinstance(init_from, str) and Place(init_from).is_local):
+    if not (isinstance(init_from, str) and Place(init_from).is_local):  # unset, or a URL
         return set()
 
     working_dirs = {Path(), *projects}

@@ -19,7 +19,8 @@ class Table(NamedTuple):
 def ranking_table(runs: list[History], *, facts_in_one_cell: bool = False) -> Table:
     """Make a table of the runs, the best first, with the facts that set them apart.
 
-    Each fact gets a column. With `facts_in_one_cell`, they share one column, for an HTML page.
+    A fact is a setting, device, version or hash, and each gets a column. With `facts_in_one_cell`,
+    they share one column, for an HTML page.
     """
     score_heading, scores = _best_scores(runs)
     facts = distinguishing_facts(runs)
@@ -86,6 +87,7 @@ def _split_key(run: History) -> object:
 
     Such runs have the same validation text, so they can be ranked.
     """
+    # For each text: the method that split it, like "cut", and the size of its validation part.
     splits = [(source["split"], source["parts"]["val"]["bytes"]) for source in run.sources]
     return run.record["hashes"].get("text"), splits
 

@@ -44,7 +44,7 @@ def verdict_lines(run: History) -> list[str]:
     """
     if not run.record.get("verdict"):
         return [f"The run is {outcome(run.record)}. It has no verdict."]
-    if not seams.has_addon("verdict"):
+    if not seams.has_addon("verdict"):  # the user deleted that optional package: say how to mend it
         return [str(seams.refusal("verdict", "Showing this run's verdict"))]
     from steadygpt.addons.verdict.verdict import Verdict
 
@@ -61,9 +61,10 @@ def overview(run: History) -> list[Entry]:
         entries.append(Entry("Parent", f"{parent.get('checkpoint')}, at step {parent.get('step')}"))
     entries.append(Entry("Outcome", outcome(record)))
 
-    scores_by_source = describe_sources(record)
+    scores_by_source = describe_sources(record)  # a line for each training text, if it had several
     if scores_by_source:
         entries.append(Entry("By source", scores_by_source))
+    # Each event is an update that was skipped, or a rewind to an earlier checkpoint.
     recovery_events = [Event(**stored) for stored in record.get("events", [])]
     if recovery_events:
         entries.append(Entry("Recovery", summary_of(recovery_events)))

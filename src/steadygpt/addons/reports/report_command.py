@@ -73,18 +73,20 @@ def report(runs: list[str], *, output: str | None = None, json: bool = False) ->
 
 def _runs_meant_by(name: str) -> list[str]:
     """Expand a folder of runs into the runs in it. Any other name is returned as it is."""
-    place = Place(name)
+    place = Place(name)  # parses a path or a URL
     is_keyword = name in OF_THE_NEWEST  # "last" or "best"
+    # This looks up a `--name`. With `takes="runs"`, it refuses one that a folder of runs has too.
     is_name_of_run = is_keyword or run_called(name, takes="runs")
-    # `fetched` returns a local path, for which it downloads a remote folder's small files.
+    # An http URL cannot be listed. `fetched` gives a local path, and downloads what is remote.
     if place.is_http or is_name_of_run or is_run(fetched(name, checkpoints="none")):
         return [name]
+    # `Place.of` turns the cached copy of a remote run back into its URL.
     runs_inside = [str(Place.of(run.path)) for run in runs_under(place.path())]
     return runs_inside or [name]  # for a folder without runs, `read_history` raises the error
 
 
 def _read_for_report(name: str) -> History:
-    """Read a run's history, and make its record fit to be shown."""
+    """Read a run's history, with secrets masked and its status brought up to date."""
     history = read_history(name)
     # A record from an older release may hold a secret, like a token in a URL.
     history.record = scrubbed(history.record)
@@ -101,7 +103,7 @@ def _output_folder(output: str | None, first_run: History, is_folder_of_runs: bo
         folder = first_run.run.path.parent
     else:
         folder = first_run.run.path
-    # A remote folder is not written to. Its report goes into `NAME_report` in the current folder.
+    # If `folder` is only the cached copy of a remote one, write to `./NAME_report` instead.
     return folder if Place.of(folder).is_local else Path(f"{folder.name}_report")
 
 
@@ -122,7 +124,7 @@ def _print_report(runs: list[History], page: Path) -> None:
 
 
 def _summary(run: History) -> str:
-    """Lay out a run's verdict, its main facts, and where its time went."""
+    """Lay out how good a run's model is (its verdict), its main facts, and where its time went."""
     rows = []
     if run.record.get("verdict"):
         rows.append(row("Verdict", _wrapped(verdict_lines(run))) + "\n")

@@ -74,6 +74,7 @@ def runs(
 
 def _folder_meant_by(name: str) -> Path:
     """Return the folder that a run's name, a path or a URL stands for, or refuse the name."""
+    # Look up a run's `--name`. `takes="runs"` says that a folder of runs is accepted here too.
     named_run = run_called(name, takes="runs")
     path = named_run.path if named_run else Place(name).path()
     if not (path.is_dir() or stands_for_url(path)):  # a URL's path in the cache need not exist yet
@@ -85,7 +86,7 @@ def _folder_meant_by(name: str) -> Path:
 def _listed(run: RunFolder) -> _ListedRun:
     """Gather what the list shows of a run, even if its `run.json` is damaged."""
     record = read_record(run)
-    verdict = record.get("verdict") or {}
+    final_scores = record.get("verdict") or {}
     remote_storage = storage_for(run.path)  # None for a local run
     return _ListedRun(
         name=record.get("name") or run.path.name,
@@ -95,7 +96,7 @@ def _listed(run: RunFolder) -> _ListedRun:
         step=record.get("step"),
         best_val_loss=record.get("best_val_loss"),
         best_val_bits_per_byte=record.get("best_val_bits_per_byte"),
-        scored_share=verdict.get("scored_share"),
+        scored_share=final_scores.get("scored_share"),
         bytes=remote_storage.size_bytes(run.path) if remote_storage else _size_bytes(run.path),
     )
 
@@ -133,7 +134,8 @@ def _score_cell(run: _ListedRun) -> str:
     """
     if run.best_val_bits_per_byte:
         score = f"{run.best_val_bits_per_byte:.4f}"
-        is_partly_scored = run.scored_share and run.scored_share < 1  # a share of the held-out text
+        # `scored_share` is the fraction of the validation text that the score covers, if known.
+        is_partly_scored = run.scored_share and run.scored_share < 1
         return f"{score} (on a part)" if is_partly_scored else score
     if run.best_val_loss:
         return f"loss {run.best_val_loss:.4f}"

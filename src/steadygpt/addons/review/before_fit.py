@@ -2,9 +2,6 @@
 
 It makes the checks that need no pass over the tokens, and that a user can act on as a run begins.
 Every run pays for it, so what only some runs need is imported where they need it.
-
-A *plan* is what is known of the run, and its *outline* is the part that is quick to gather:
-network, steps and devices. The user can silence a check's warning with a reason under `plan:`.
 """
 
 from steadygpt.addons.review.finding import Check, run_check
@@ -21,18 +18,19 @@ SMALLEST_MEASURED_PARAMETERS = 70e6
 
 def review_before_fit(run: Run) -> list[str]:
     """Check a run before it trains: refuse one that cannot work, and return any warnings."""
-    plan = Plan()
-    # Begin with the facts and reasons that the config states under `plan:`, if it has any.
+    plan = Plan()  # the facts about the run that the checks read
+    # The config's `plan:` section may state some facts, and reasons that silence a check's warning.
     if any(value is not None for value in run.settings["plan"].values()):
         from steadygpt.addons.review.stated import stated_plan
 
         plan = stated_plan(run)
+    # Add the facts that are quick to gather: the network's size, the steps and the devices.
     plan = with_outline(plan, run, run.state.length)
 
     checks: list[Check] = [schedule]
     limit_bytes = plan.device_memory_bytes
     # The memory check is loaded only if the estimate exceeds the device's memory. It then goes
-    # first, since it is the check that can refuse the run.
+    # first, since it is the check that can refuse the run. ZeRO stage 0 means nothing is sharded.
     if limit_bytes and estimate(plan, stage=plan.zero_stage or 0).total > limit_bytes:
         from steadygpt.addons.review.memory_check import memory
 
@@ -41,7 +39,7 @@ def review_before_fit(run: Run) -> list[str]:
     if do_scaling_laws_apply:
         from steadygpt.addons.review import data_checks, of_run
 
-        plan = of_run.plan_of(run)  # these checks need more than the outline
+        plan = of_run.plan_of(run)  # these checks need the full facts, which take longer
         checks += [data_checks.tokens_per_parameter, data_checks.tokenizer]
 
     warnings = []

@@ -1,8 +1,4 @@
-"""`bench`: what this machine's devices can do.
-
-A *product* is a timed multiplication of two square matrices. A *gain* is a GPU's speed-up over the
-CPU on one. A `Spread` is a median with its quartiles.
-"""
+"""`bench`: what this machine's devices can do."""
 
 import logging
 from dataclasses import asdict, dataclass, field
@@ -36,8 +32,8 @@ class Measured:
     device: str
     name: str
     peak_flops: float | None
-    products: list[Product]
-    # These three are for a GPU.
+    products: list[Product]  # timed multiplications of square matrices
+    # These three are for a GPU. A `Spread` is a median with quartiles, a `Gain` a speed-up.
     transfer_bytes_per_s: dict[str, Spread] = field(default_factory=dict)
     gains: list[Gain] = field(default_factory=list)
     break_even_size: float | None = None
@@ -56,7 +52,7 @@ def bench(*, config: list[str] | None = None, json: bool = False) -> None:
         json: Print one JSON object, which `cost --bench` reads.
     """
     configs = config or ["configs/gpt_small.yaml"]
-    # Build the config's run without training it. Its plan has the sizes of a step.
+    # Build the run as `fit` would, but do not train it. `plan` gathers its sizes and settings.
     run = build_on_paper([f"--config={name}" for name in configs])
     plan = plan_of(run)
     assert plan.batch_size and plan.context_length
@@ -112,12 +108,13 @@ def _add_training_step(
 ) -> None:
     """Time one batch of the run on the device, and note the time in `measured`.
 
-    No time is noted if the batch does not fit into the memory. Nor is a time that implies more
-    FLOP/s than the device's peak, since such a timing must be faulty.
+    No time is noted if the batch does not fit into this one device's memory. Nor is a time that
+    implies more FLOP/s than the device's peak, since such a timing must be faulty.
     """
     if check_memory_alone(plan, device).status != "ok":
         return
     assert plan.batch_size
+    # `None` asks for the device's fastest precision, which can depend on the model's width.
     measured.step_precision = choose_precision(device.type, None, run.module.hparams["emb_dim"])
     step_seconds = time_step(run.module, device, measured.step_precision, plan.batch_size)
     is_above_peak = measured.peak_flops and step_flops / step_seconds.median > measured.peak_flops
@@ -133,7 +130,7 @@ def rates(measurements: list[Measured]) -> dict[str, Any]:
     cpu, *gpus = measurements
     cpu_rate_by_size = device_bench.fp32_flops_by_size(cpu.products)
     gpu_rate_by_size = device_bench.fp32_flops_by_size(gpus[0].products) if gpus else {}
-    link_rate = None
+    link_rate = None  # bytes a second, from the CPU's memory to the GPU's
     launch_seconds = None
     if gpu_rate_by_size:  # empty without a GPU, or if any of the GPU's timings was faulty
         link_rate = _best_median(gpus[0].transfer_bytes_per_s)
@@ -173,7 +170,7 @@ def _print_report(measurements: list[Measured], step_flops: float, step_caption:
 
 
 def describe(measured: Measured) -> str:
-    """Lay out a device's products, and for a GPU also its transfers and its gain over the CPU."""
+    """Lay out a device's matmul speeds, and a GPU's transfer rates and speed-up over the CPU."""
     lines = [
         "",
         row("Device", f"{measured.device} ({measured.name})"),
@@ -197,7 +194,7 @@ def describe(measured: Measured) -> str:
 
 
 def _products_table(products: list[Product]) -> str:
-    """Tabulate the GFLOP/s, with a row for each size and a column for each type."""
+    """Tabulate the matmuls' GFLOP/s, with a row for each matrix size and a column per dtype."""
     cells = {}
     for product in products:
         cell = product.flops.describe(_in_billions) if product.flops else "faulty timing"
@@ -210,7 +207,7 @@ def _products_table(products: list[Product]) -> str:
 
 
 def _gains_table(gains: list[Gain]) -> str:
-    """Tabulate a GPU's speed-up at each size, without and with the transfer."""
+    """Tabulate a GPU's matmul speed-up by size, with the inputs already on it, or sent first."""
     rows = []
     for gain in gains:
         already_there = gain.speedup.describe(_three_digits)
@@ -228,7 +225,7 @@ def _describe_step(measured: Measured, cpu: Measured, step_flops: float) -> str:
         f"which is {_in_billions(step_flops / measured.step_seconds.median)} GFLOP/s"
     )
     if measured is not cpu and cpu.step_seconds:
-        speedup = cpu.step_seconds.over(measured.step_seconds)
+        speedup = cpu.step_seconds.over(measured.step_seconds)  # divides, keeping the quartiles
         text += f", {speedup.describe(_three_digits)} times the CPU's"
     return text
 

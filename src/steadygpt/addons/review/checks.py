@@ -32,8 +32,5 @@ CHECKS = [check.__name__ for check in _SOURCES]
 
 
 def review_plan(plan: Plan) -> list[Finding]:
-    """Run every check on the plan.
-
-    Each finding names the paper that its check rests on.
-    """
+    """Run every check on a planned run's facts. Each finding cites the paper behind its check."""
     return [run_check(check, plan, source) for check, source in _SOURCES.items()]

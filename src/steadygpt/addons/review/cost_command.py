@@ -1,7 +1,4 @@
-"""`cost`: what a GPU would gain, predicted from given figures. It imports no torch.
-
-A *case* is a subcommand of `cost`, like `matmul`. Each is a function in `cost_model.py`.
-"""
+"""`cost`: what a GPU would gain, predicted from given figures. It imports no torch."""
 
 from jsonargparse import ArgumentParser
 
@@ -12,10 +9,10 @@ from steadygpt.support import display
 
 
 def cost(arguments: list[str]) -> None:
-    """Work out the case that the first argument names, like `matmul`."""
+    """Run the case (a subcommand of `cost`) that the first argument names, like `matmul`."""
     case = arguments[0] if arguments else "--help"
     if case in CASES:
-        # Parse the other arguments as the function's parameters, and call it.
+        # Call the case's function with the parsed flags. It only calculates, so allow huge numbers.
         call_with_arguments(CASES[case], f"cost {case}", arguments[1:], has_limits=False)
     elif case in ("-h", "--help"):
         _print_help()

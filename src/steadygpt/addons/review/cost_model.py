@@ -74,7 +74,7 @@ class Rates:
         return value
 
     def show(self, results: Results, working: Working) -> None:
-        """Print the working as a table, or with `--json` together with the results."""
+        """Print the calculation's lines (`working`) as a table, or as JSON with the `results`."""
         if self.json:
             print(dumps(results | {"working": [f"{label}: {text}" for label, text in working]}))
         else:
@@ -185,7 +185,7 @@ def matmul(*, size: Amount, rates: Rates) -> None:
     _require_positive(size=size)
     results, comparison = _compare_product(rates, size)
     break_even = _break_even_size(rates)
-    # Computing grows as n^3 and the transfer as n^2, so at large sizes only the FLOP/s count.
+    # The ceiling is the speed-up for huge matrices, where computing (n^3) dwarfs transfer (n^2).
     gpu_flops = rates.get("gpu_flops")
     ceiling = gpu_flops / rates.get("cpu_flops")
     # The transfer takes as long as the GPU's computing at the size n that solves
@@ -256,7 +256,7 @@ def allreduce(
     number_bytes = rates.get("bytes_per_number")
     link_rate = rates.get("link_bytes_per_s")
     gradient_bytes = parameters * number_bytes
-    sent_bytes = ring_bytes(gradient_bytes, devices)
+    sent_bytes = ring_bytes(gradient_bytes, devices)  # by each GPU, in one ring all-reduce
     limit_bytes = 2 * gradient_bytes  # what `sent_bytes` tends to with ever more devices
     seconds = sent_bytes / link_rate
     results = {
