@@ -41,7 +41,7 @@ def read(run: Path) -> Lease:
 
 
 def write(run: Path, held: bool, mode: str = "overwrite") -> bool:
-    """Write a lease that names this copy of the run, as held or as given up.
+    """Write the remote lease file, with the id of the local folder `run`, as held or released.
 
     With the `mode` "create", an existing lease is left alone, and the result is False.
     """
@@ -79,9 +79,9 @@ def is_held(run: Path) -> bool:
 
 
 def claim(run: Path) -> bool:
-    """Write the first lease of a run. Return False if another machine was first.
+    """Create the run's lease (its remote lock file). Return False if another machine was first.
 
-    The lease is created only if none exists, so two machines cannot both start in one folder.
+    `run` is the local copy of the remote folder.
     """
     _give_copy_new_id(run)
     try:
@@ -96,9 +96,9 @@ def claim(run: Path) -> bool:
 
 
 def take(run: Path) -> None:
-    """Become the holder of the run's lease, or refuse if another process still renews it."""
+    """Take the run's lease (its remote lock file), or refuse if another process still renews it."""
     lease = read(run)
-    if names_this_copy(run, lease):  # the local lock already keeps others out of this copy
+    if names_this_copy(run, lease):  # this folder held it last, and is locked locally
         write(run, held=True)
         return
     if not lease:

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 def fetch_to_read(path: Path, checkpoints: WhichCheckpoints) -> Path:
-    """Fetch a run, a model or a file, and return where it can be read.
+    """Download a run, a model or a file to `path` in the cache, and return where to read it.
 
     `checkpoints` is "none", "all", or "one": the checkpoint that `path` names, or else the best.
     """
@@ -43,7 +43,7 @@ def fetch_to_read(path: Path, checkpoints: WhichCheckpoints) -> Path:
     if unsent_run:
         if path.exists() and _is_copy_ahead(unsent_run, _remote_files(unsent_run)):
             return path  # the copy is newer than anything that could be fetched
-        # Reading must not disturb unsent work, so the remote files go into a second copy.
+        # Do not overwrite work that awaits upload. Map the same URL to a second cache folder.
         path = Place.of(path).path(REMOTE_FOR_READING)
 
     run = _run_of(path)
@@ -84,9 +84,9 @@ def fetch_to_train(path: Path) -> None:
 
 
 def pull(run: Path) -> None:
-    """Bring the copy up to date for training, from whichever side has the later work.
+    """Merge the remote run into its local copy `run`. Whichever has trained further wins.
 
-    Nothing else may be writing the copy meanwhile.
+    The file `UNSENT` marks a copy with work to upload. Nothing else may write the copy meanwhile.
     """
     remote_files = _remote_files(run)
     if _is_copy_ahead(run, remote_files):
@@ -100,7 +100,7 @@ def pull(run: Path) -> None:
 
 
 def has_new_checkpoints(run: Path) -> bool:
-    """Tell whether the storage has a checkpoint that this copy has neither sent nor fetched."""
+    """Tell whether another writer has uploaded a checkpoint, not counting `set_aside_N` folders."""
     return any(
         layout.is_live_checkpoint(run, path) and remote.has_changed_there(path, info)
         for path, info in _remote_files(run).items()
@@ -134,7 +134,7 @@ def _remote_files(run: Path) -> Listing:
 
 
 def is_run_state(run: Path, path: Path) -> bool:
-    """Tell whether training itself replaces or removes this file.
+    """Tell whether this is a current checkpoint, or a file like `run.json` that describes the run.
 
     If two machines have both trained on, such files must all come from one machine. For example,
     one machine's `run.json` would name checkpoints that the other machine never wrote.
@@ -170,7 +170,7 @@ def _best_checkpoint(run: Path) -> Path:
 
 
 def _drop_stale(run: Path, remote_files: Listing) -> None:
-    """Remove the copies of files that the storage no longer has, unless they are unsent work.
+    """Delete cached files that the storage no longer has, unless they may still await upload.
 
     Otherwise a checkpoint that the remote run has pruned would still be found here.
     """
@@ -191,11 +191,12 @@ def _is_copy_ahead(run: Path, remote_files: Listing) -> bool:
     is_unsent = (run / UNSENT).exists()  # the copy may have work that was never uploaded
     is_remote_last_new = last in remote_files and remote.has_changed_there(last, remote_files[last])
     if not is_remote_last_new:
-        return is_unsent  # the storage has stood still, so any unsent work is the later
+        return is_unsent  # the storage has stood still, so any local work is newer
 
-    # A new remote last.ckpt is usually the later one. The steps are compared in two cases:
-    # 1. This copy has trained on too.
-    # 2. This copy held the lease last. Then the remote file was put there by hand, and may be old.
+    # A changed remote last.ckpt usually has the higher step. Download it and compare only if:
+    # 1. This machine has trained further too.
+    # 2. The lease shows that no other machine has trained the run since this one. The remote file
+    #    was then put there by hand, and may be old.
     has_trained_on = is_unsent and remote.has_changed_here(last)
     may_be_ahead = has_trained_on or (last.exists() and lease.names_this_copy(run, lease.read(run)))
     if not may_be_ahead:
@@ -224,7 +225,7 @@ def _go_on_from_copy(run: Path, remote_files: Listing) -> None:
         path: info for path, info in remote_files.items() if remote.has_changed_there(path, info)
     }
     aside = layout.next_set_aside(run, remote_files)
-    has_forked = run / CHECKPOINTS / LAST in changed_there  # both sides have trained on
+    has_forked = run / CHECKPOINTS / LAST in changed_there  # both machines have trained further
     for path, info in changed_there.items():
         with remote.temporary_download(path) as download:
             is_from_older_fork = has_forked and is_run_state(run, path)
@@ -236,7 +237,7 @@ def _go_on_from_copy(run: Path, remote_files: Listing) -> None:
             is_worth_keeping = has_forked or not layout.is_record(run, path)
             if is_worth_keeping:
                 _set_aside(download, path, aside)
-            # Note the remote version as seen, so that an upload may replace it.
+            # Mark the local file as not uploaded, and the remote one as safe to overwrite.
             remote.Synced(here="", there=[remote.version_there(info)]).write(path)
     if aside.exists():
         log.info("This machine has the later work. What the storage had goes to %s.", short(aside))

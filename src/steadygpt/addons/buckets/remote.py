@@ -33,14 +33,14 @@ _VERSION_KEYS = ("ETag", "crc32c", "etag", "mtime", "modify", "created")
 
 @contextmanager
 def opened(path: Path) -> Iterator[tuple[Any, str]]:
-    """Yield fsspec's filesystem for a copy's URL, and the name that the file has in it.
+    """Yield the fsspec filesystem and the remote name of the file that is cached at `path`.
 
     Any error inside the block becomes a `UserError` that names the URL.
     """
     import fsspec
 
     try:
-        storage, name = fsspec.url_to_fs(Place.of(path).typed)
+        storage, name = fsspec.url_to_fs(Place.of(path).typed)  # the URL that `path` stands for
     except (ImportError, ValueError) as error:  # fsspec names the package that it lacks
         raise UserError(f"Cannot open {short(path)}: {error}") from None
     try:
@@ -92,7 +92,7 @@ def make_folder(storage: Any, name: str) -> None:
 
 
 def listing(path: Path, pattern: str = "") -> Listing:
-    """Describe the remote file at `path`, or every file below it, by the path of its copy.
+    """List the remote file or folder that the cache path `path` stands for, as {cache path: info}.
 
     With a glob `pattern`, only its matches below `path` are listed. The result is empty if nothing
     is there.
@@ -113,7 +113,7 @@ def listing(path: Path, pattern: str = "") -> Listing:
 
 
 def _by_local_path(infos: dict[str, Info], path: Path, name: str) -> Listing:
-    """Key remote files by the paths of their copies, and drop any that would lie outside `path`.
+    """Key remote files by their paths in the local cache, and drop any that lie outside `path`.
 
     `name` is the storage's name for `path`. So the file `NAME/a/b.txt` gets `PATH/a/b.txt`.
     """
@@ -134,7 +134,8 @@ def _find(storage: Any, name: str) -> dict[str, Info]:
     answer = storage.find(name, detail=True)
     if isinstance(answer, dict):
         return answer
-    return {file: storage.info(file) for file in answer}  # adlfs gives one file's name alone
+    # For a single file, Azure's filesystem (adlfs) ignores `detail` and returns a list of names.
+    return {file: storage.info(file) for file in answer}
 
 
 def children(folder: Path) -> list[Path]:
@@ -149,10 +150,9 @@ def children(folder: Path) -> list[Path]:
 
 
 def unsent_run(path: Path) -> Path | None:
-    """Return the run's copy that holds `path`, if that copy may have unsent work, or else None.
+    """Return the local run folder around `path` if it may have files to upload, or else None.
 
-    The uploader puts the marker `UNSENT` there while it works, and a crash leaves the marker
-    behind.
+    The marker file `UNSENT` exists while the uploader works, and stays behind after a crash.
     """
     for folder in (path, *path.parents):
         if (folder / UNSENT).exists():
@@ -269,10 +269,10 @@ def _fetch_file(path: Path, info: Info) -> int:
 
 
 def _needs_download(path: Path, info: Info) -> bool:
-    """Tell whether a copy is missing or may be stale. Unsent work is never replaced."""
+    """Tell whether the cached file at `path` is missing, or may differ from the remote one."""
     if not path.exists():
         return True
-    if unsent_run(path):
+    if unsent_run(path):  # never overwrite work that may still await upload
         return False
-    has_no_version = info.keys().isdisjoint(_VERSION_KEYS)  # so a change there might not show
+    has_no_version = info.keys().isdisjoint(_VERSION_KEYS)  # no hash or time to compare
     return has_no_version or has_changed_there(path, info) or has_changed_here(path)

@@ -29,10 +29,10 @@ class _Rank(IntEnum):
     """The kinds of file in a run, in the order in which they are uploaded."""
 
     OTHER = 0  # like shards, and checkpoints that were set aside
-    GOOD = 1
+    GOOD = 1  # good.ckpt, which a diverged run can go back to
     TOP_K = 2
     LAST = 3
-    RECORD = 4
+    RECORD = 4  # run.json
 
 
 class Sender:
@@ -51,7 +51,7 @@ class Sender:
         self._synced = defaultdict(Synced, noted)
 
     def send(self, snapshot: Path) -> None:
-        """Upload the snapshot's new files, and remove the remote ones that the run has pruned."""
+        """Upload what is new in `snapshot`, a frozen copy of the run, and delete what it pruned."""
         snapshot_files = {}  # from a file's path in the run to its path in the snapshot
         for file in sorted(mirror.local_files(snapshot), key=_upload_order):
             snapshot_files[self.run / file.relative_to(snapshot)] = file
@@ -81,7 +81,8 @@ class Sender:
     def _put(self, file: Path, path: Path, remote_files: Listing, twin: Path | None) -> bool:
         """Upload `file` as `path`. Return False if the lease is lost, and nothing was replaced.
 
-        `twin` is a remote file with the same bytes, which an object store can copy by itself.
+        `twin` is a remote file with the same bytes, if any. An object store copies it to make
+        `last.ckpt`, the only file that duplicates another, which saves the upload.
         """
         # Upload under a temporary name, since not every storage replaces a file atomically.
         partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
@@ -132,11 +133,11 @@ class Sender:
     def _may_remove(self, path: Path, remote_files: Listing) -> bool:
         """Tell whether a remote file that the snapshot lacks may be deleted from the storage.
 
-        That holds for the remains of a cut upload, and for what this run wrote and has pruned
-        since. Anything else may be someone else's.
+        That holds for the remains of an interrupted upload, and for what this run wrote and has
+        pruned since. Anything else may be someone else's.
         """
-        is_left_by_cut_upload = path.name.startswith(".") and path.suffix == PARTIAL_SUFFIX
-        if is_left_by_cut_upload:
+        is_partial_upload = path.name.startswith(".") and path.suffix == PARTIAL_SUFFIX
+        if is_partial_upload:
             return True
         is_shard = path.parent.parent == self.run / layout.CHECKPOINTS / layout.SHARDS
         is_written_by_training = is_shard or mirror.is_run_state(self.run, path)
@@ -161,9 +162,9 @@ def _is_top_k(path: Path) -> bool:
 def _upload_order(file: Path) -> tuple[int, int]:
     """Return the sort key (rank, step), so that no file arrives before a file that it relies on.
 
-    For example, `run.json` names checkpoints, so it is uploaded last.
+    For example, `run.json` (`RECORD`) names checkpoints, so it is uploaded last.
     """
-    if file.parent.name.startswith(layout.SET_ASIDE):  # even if it is called `last.ckpt`
+    if file.parent.name.startswith(layout.SET_ASIDE):  # only a backup, whatever its name
         return _Rank.OTHER, 0
     step = layout.step_in_name(file)
     if step is not None:

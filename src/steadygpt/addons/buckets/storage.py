@@ -45,7 +45,7 @@ class FsspecStorage(Storage):
         return sum(info["size"] for info in remote.listing(folder).values())
 
     def has_checkpoint(self, run: Path) -> bool:
-        """Tell whether a run has a checkpoint, in the storage or among its unsent work."""
+        """Tell whether a run has a checkpoint, in the storage or still waiting to be uploaded."""
         files = list(remote.listing(run))
         if remote.unsent_run(run):
             files += (run / layout.CHECKPOINTS).glob("*.ckpt")

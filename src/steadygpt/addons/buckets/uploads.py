@@ -41,7 +41,7 @@ _uploaders: dict[Path, "_Uploader"] = {}  # by the run that each one sends
 
 @contextmanager
 def uploading(run: Path, stop_signal: StopSignal) -> Iterator[None]:
-    """Hold the run's lease, and upload in the background, for as long as the block lasts.
+    """Lock the remote run with a lease, and upload in the background while the block lasts.
 
     On leaving, wait until the storage has everything. `stop_signal` returns the number of any
     signal that asks to stop, and such a signal cuts that wait short.
@@ -131,7 +131,8 @@ class _Uploader:
     def finish(self, stop_signal: StopSignal, stopped_by: int | None) -> None:
         """Send the run's final state, end the threads, and free the lease.
 
-        `stopped_by` is the number of the signal that has ended training, if one has.
+        `stop_signal()` returns the number of a signal that arrives during the wait, and
+        `stopped_by` is that of the signal that ended training, if any did.
         """
         try:
             self.queue_snapshot()

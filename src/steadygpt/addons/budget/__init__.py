@@ -64,7 +64,10 @@ class Budgets(Addon, AddsOptions, ChoosesSettings, ChoosesBaseModel, AddsCallbac
         base_shape: "Shape | None",
         conventions: "Conventions",
     ) -> dict[str, Any]:
-        """Plan a new run for its budget. The `BudgetPlan` goes into `Start.choices`."""
+        """Write settings that fit `--budget` into `request.config`, and return the plan.
+
+        The other hooks read the returned dict back as `start.choices`.
+        """
         if not self.criteria(request)["budget"]:
             return {}
         if request.checkpoint:
@@ -75,9 +78,10 @@ class Budgets(Addon, AddsOptions, ChoosesSettings, ChoosesBaseModel, AddsCallbac
         return {"budget": spend_budget(request, device, base_shape, conventions)}
 
     def callbacks(self, settings: "Settings") -> "list[Callback]":
-        """Return `Pace`, if the run's length is to follow the clock."""
+        """Return `Pace`, which adjusts `max_steps` so that training ends at the deadline."""
         plan = settings.start.choices.get("budget")
-        # There is no deadline for a budget of FLOPs, or for a run whose length is stated.
+        # There is no deadline for a budget of FLOPs, or if the user has set the run's length.
+        # `keeps_a_run` is false for `validate` and `fast_dev_run`.
         if not (plan and plan.deadline and settings.start.keeps_a_run):
             return []
         from steadygpt.addons.budget.pace import Pace
@@ -85,7 +89,7 @@ class Budgets(Addon, AddsOptions, ChoosesSettings, ChoosesBaseModel, AddsCallbac
         return [Pace(plan)]
 
     def on_planned(self, run: "Run") -> list[Row]:
-        """Return the row that says how the budget is spent."""
+        """Return the printed row on how the budget is spent, and correct the cache-hit flag."""
         plan = run.start.choices.get("budget")
         if not plan:
             return []

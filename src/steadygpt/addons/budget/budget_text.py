@@ -52,13 +52,13 @@ def measure_text(
     machine: Machine,
     base: Architecture | None,
 ) -> MeasuredText:
-    """Choose how the text is prepared, with these seconds and FLOPs left, and prepare it.
+    """Add the data settings to `recipe`, tokenize the text with them, and return its sizes.
 
-    Return its sizes. `base` is the shape of the model that is tuned, or None for a run from
-    scratch.
+    `seconds` and `flops` are what is left of the budget. `base` is the architecture of the model
+    that is fine-tuned, or None for a run from scratch.
     """
     stated_data = make_data({})  # the text with only the user's settings
-    # A plan for another machine may give `plan.unique_tokens` in place of a text that is not here.
+    # A plan for another machine (no `device`) may give `plan.unique_tokens` in place of the text.
     # `vocab_size_if_absent` returns None if the text's files are here after all.
     stated_tokens = machine.fact("unique_tokens")
     if stated_tokens and not machine.device and stated_data.vocab_size_if_absent():
@@ -66,7 +66,7 @@ def measure_text(
 
     source_bytes = _choose_preparation(recipe, seconds, flops, stated_data, machine, base)
     data = make_data(recipe.chosen)
-    card = data.corpus.card  # which tokenizes the text, unless it is in the cache
+    card = data.corpus.card  # the token counts. This tokenizes the text, unless it is cached
     recipe.was_cached = data.corpus.from_cache
     # Sampling several sources shortens only the long ones, so their shares must be restored.
     if len(source_bytes) > 1 and "data.max_train_bytes" in recipe.chosen:
@@ -78,8 +78,8 @@ def measure_text(
     val = card.parts["val"]
     if card.has_examples:
         _choose_context_for_examples(recipe, data)
-        # The rules count each window of a step as a full context. Each example is counted so
-        # too, however short it is, or the number of epochs would come out wrong.
+        # Each example, like a chat, is one sequence. A step's tokens are counted as sequences times
+        # context, so the text's must be too, or the number of epochs would come out wrong.
         train_tokens = sum(data.window_order().windows) * data.context_length
     else:
         data.check_text("val")  # which refuses a set that is too short
@@ -113,7 +113,10 @@ def _choose_preparation(
     machine: Machine,
     base: Architecture | None,
 ) -> list[int]:
-    """Choose the split, the vocabulary and any sample. Return each training source's bytes."""
+    """Choose the validation split, the vocabulary size and how much text to tokenize.
+
+    `seconds` and `flops` are what is left of the budget. Return the bytes of each training source.
+    """
     sizes = measure_sources(data.reading, seconds, machine)
     training = sizes[: len(data.reading.paths)]  # the held-out sources come after these
     training_bytes = [size.text_bytes for size in training]
@@ -123,14 +126,14 @@ def _choose_preparation(
     tokenizing_seconds = preparing_seconds / 2  # the other half goes to learning the vocabulary
     affordable_bytes = tokenizing_seconds * tokenized_per_second
 
-    # From scratch there is no network yet, so its size is read off the curve for these FLOPs.
+    # From scratch there is no network yet, so interpolate the usual size for these FLOPs.
     likely_weights = rules.weights_of(base) if base else rules.along(rules.PARAMETERS, flops)
     rules.choose_text(
         recipe,
         flops,
         sum(training_bytes),
         is_bpe=data.tokenizer_name == "bpe",
-        weights=likely_weights if has_text else None,  # token files are taken whole
+        weights=likely_weights if has_text else None,  # None: never cut pre-tokenized files
         sizes=training_bytes,
         affordable=max(affordable_bytes, rules.VALIDATION_BYTES),
     )
@@ -183,8 +186,8 @@ def measure_sources(reading: TextSettings, seconds: float, machine: Machine) -> 
 def _keep_proportions(recipe: Recipe, card: DataCard, source_bytes: list[int]) -> None:
     """Choose `data.weights`, so that each source has the share that its whole text would have.
 
-    By default the shares follow the prepared tokens, and a sample shortens only the long sources.
-    `source_bytes` are the training sources' estimated sizes.
+    By default the shares follow the token counts, which `data.max_train_bytes` has cut for the long
+    sources. `source_bytes` are the training sources' estimated sizes.
     """
     whole_tokens = []
     # The card lists any held-out sources last, and `zip` leaves them out.
@@ -204,13 +207,13 @@ def _unsampled_bytes(source: SourceCard, most_bytes: int, estimated_bytes: int) 
     `estimated_bytes` is the source's size, held-out text included, as estimated before reading it.
     """
     train_bytes = source.parts["train"].bytes
-    # The card usually says which share of the text the sample is. An earlier release did not store
-    # that share, and it does not cover the files of a dataset that were never fetched.
+    # `sampled_share` is the fraction of the text that was kept. It is missing from older caches,
+    # and is misleading for a hub dataset of which some files were never downloaded.
     may_lack_files = source.revision and source.skipped_files  # only a dataset has a revision
     if source.sampled_share and not may_lack_files:
-        # sample = share * whole, where the sample has `most_bytes`. A share of 1 means no cut.
+        # most_bytes = share * whole. A share of 1 means that nothing was cut.
         return most_bytes / source.sampled_share if source.sampled_share < 1 else train_bytes
-    # Otherwise a text that comes near the limit is taken to have been cut.
+    # Otherwise assume that a text near the limit was cut. Pre-tokenized files never are.
     is_cut = source.format != "tokens" and train_bytes > 0.9 * most_bytes
     if not is_cut:
         return train_bytes
@@ -219,7 +222,7 @@ def _unsampled_bytes(source: SourceCard, most_bytes: int, estimated_bytes: int) 
 
 def _choose_context_for_examples(recipe: Recipe, data: TextOnDisk) -> None:
     """Take the context that fits the longest chat, up to the longest that the model allows."""
-    # `data.context_length` below is the length that fits the chats, at most `longest_fitted`.
+    # `longest_fitted` caps `data.context_length`, which is computed from the chats' lengths.
     data.longest_fitted = recipe["model.max_context_length"] or data.longest_fitted
     is_cut = any(source.has_cut_examples for source in data.card.sources)
     why = "longer chats are cut" if is_cut else "the longest chat fits"

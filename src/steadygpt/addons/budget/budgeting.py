@@ -1,8 +1,7 @@
 """What the command line tells the planner of a `--budget`, and what it takes back.
 
 The request is the parsed command line: its `config`, the keys that the user has stated, and the
-classes to use. `base` is the shape of the model of `init_from`, and `conventions` are that model's
-special tokens and chat template. `device` is None in a plan for a GPU that is not here.
+classes to use.
 """
 
 from functools import partial
@@ -43,7 +42,10 @@ def spend_budget(
     base: Shape | None,
     conventions: Conventions,
 ) -> BudgetPlan:
-    """Plan a run for the request's budget, and write the chosen settings into its config."""
+    """Plan a run for the request's budget, and write the chosen settings into its config.
+
+    `base` is the fine-tuned model's shape, and `conventions` its special tokens and chat template.
+    """
     config = request.config
     budget = _budget_of(request)
     stated = _fixed_settings(request, has_base=base is not None)
@@ -64,7 +66,7 @@ def choose_init_from(request: Request, device: torch.device | None) -> str | Non
     """Return the model that `model.init_from auto` stands for, or None to train from scratch."""
     seams.require_addon("pretrained", "model.init_from auto")
     seams.require_addon("verdict", "model.init_from auto")  # for its counting baseline
-    if not (request.config.get("budget") and device):
+    if not (request.config.get("budget") and device):  # no device: `plan.gpu` names an absent GPU
         raise UserError(
             "model.init_from auto weighs what this machine can train in a given time. "
             "Add one, like --budget 5m, and leave plan.gpu out."
@@ -93,10 +95,9 @@ def _budget_of(request: Request) -> Budget:
 
 
 def _fixed_settings(request: Request, has_base: bool) -> dict[str, Any]:
-    """Return the settings that the plan must keep: the stated ones, and a base model's own.
+    """Return the settings that the planner must not change: mainly those that the user gave.
 
     The tokenizer is always kept, and with a base model so are the network's sizes and its dropout.
-    A value that only says "none" or "no limit" is left for the plan to choose.
     """
     config = request.config
     keys = [key for key in request.stated | {"data.tokenizer"} if key in config]
@@ -105,7 +106,7 @@ def _fixed_settings(request: Request, has_base: bool) -> dict[str, Any]:
     fixed = {}
     for key in keys:
         value = config[key]
-        means_no_limit = value == -1
+        means_no_limit = value == -1  # like Lightning's `max_steps=-1`
         means_unset = value is None and key not in _MAY_BE_NULL  # for those, null means "off"
         if not (means_no_limit or means_unset):
             fixed[key] = value
@@ -126,10 +127,10 @@ def _machine_of(request: Request, device: torch.device | None) -> Machine:
 def _data_with(
     request: Request, conventions: Conventions, base: Shape | None, chosen: dict[str, Any]
 ) -> TextOnDisk:
-    """Build the request's text, with the `chosen` settings in place of the config's.
+    """Build a data module with the `chosen` settings over the config's, and return its text.
 
-    The planner calls this to try its choices out. Settings that the data module does not take are
-    passed over.
+    The planner calls this to try its choices out. `conventions` (special tokens and chat template)
+    and `base` (which limits the context) come from the model that is fine-tuned, if any.
     """
     arguments = class_arguments(request.config.data)
     for name in arguments:

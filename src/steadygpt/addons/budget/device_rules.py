@@ -1,7 +1,7 @@
 """Fitting a recipe to the device: whether to compile, what fits in memory, and a step's time.
 
 A recipe holds the run's settings: those that the user has stated, and those chosen so far. A shape
-holds the network's sizes. `machine.device` is None in a plan for a GPU that is not here.
+holds the network's sizes.
 """
 
 import math
@@ -40,7 +40,7 @@ def choose_compiling(
 
     The result is 0 unless the setting ends up true.
     """
-    device = machine.device
+    device = machine.device  # None when planning for a GPU that this machine lacks
     cost = _COMPILING.get(device.type if device else "cuda", _NEVER_REPAID)
     if budget.seconds:
         is_too_wide = machine.is_cpu and shape.emb_dim > MAX_CPU_WIDTH  # it would gain nothing
@@ -64,11 +64,11 @@ def choose_batch_size(
 ) -> None:
     """Choose the largest micro-batch that divides a process's part of a step and fits in memory.
 
-    `scored_windows` is how many sequences a shortened validation scores, or None if it is not
-    shortened. The micro-batch divides that number too, so that they fill whole batches.
+    If validation is limited to `scored_windows` sequences, the micro-batch divides that number too,
+    so that they fill whole batches.
     """
-    windows_per_process = recipe["data.global_batch_size"] // machine.processes
-    largest = max(1, windows_per_process // recipe.accumulation)
+    sequences_per_process = recipe["data.global_batch_size"] // machine.processes
+    largest = max(1, sequences_per_process // recipe.accumulation)
     if scored_windows:
         largest = math.gcd(largest, scored_windows)
     divisors = (size for size in range(largest, 0, -1) if largest % size == 0)
@@ -81,7 +81,8 @@ def choose_batch_size(
 def _fits(recipe: Recipe, shape: Architecture, machine: Machine, batch_size: int) -> bool:
     """Tell whether a micro-batch of this size fits in memory with room to spare.
 
-    The estimate is the review add-on's, for one process with nothing sharded (ZeRO stage 0).
+    `Engine` and `Plan` only describe the run to the review add-on's memory estimator. It is asked
+    about one process with nothing sharded (ZeRO stage 0).
     """
     is_fp32 = compute_dtype(machine.precision(shape.emb_dim)).itemsize > 2
     engine = Engine(

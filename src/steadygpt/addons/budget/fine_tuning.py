@@ -1,7 +1,7 @@
 """The rules for tuning a trained model: AdamW at a low rate, for a few epochs.
 
 The recipe holds the run's settings. Its `choose` sets one unless the user has stated it, and
-returns the value that holds. A window is one training sequence.
+returns the value that holds.
 """
 
 import math
@@ -42,7 +42,7 @@ def similar_gpt(family: Family) -> Architecture:
     made wide enough for a block to have as many weights as the model's.
     """
     width = family.emb_dim
-    heads = max(1, width // (2 * USUAL_HEAD_SIZE))  # few, so that the MLP can make up the rest
+    heads = max(1, width // (2 * USUAL_HEAD_SIZE))  # half the usual, to leave weights for the MLP
     attention_weights = 4 * width * heads * USUAL_HEAD_SIZE  # query, key, value and output
     mlp_weights = family.block_weights - attention_weights
     mlp_dim = mlp_weights // (3 * width)  # a gated MLP has three matrices of width x mlp_dim
@@ -52,7 +52,7 @@ def similar_gpt(family: Family) -> Architecture:
         context_length=family.context_length,
         n_heads=heads,
         head_dim=USUAL_HEAD_SIZE,
-        qk_norm=True,  # which frees the heads' size from the width
+        qk_norm=True,  # with it, heads * head_dim need not equal the width
         mlp_dim=min(max(1, mlp_dim), WIDEST_MLP),
         **family.as_settings(),
     )
@@ -73,7 +73,7 @@ def fine_tuning(
     """
     epochs = LORA_EPOCHS if recipe["model.lora_rank"] else FINE_TUNING_EPOCHS
     # The size of a step follows from a first estimate of the run's tokens.
-    placeholder_context = 256
+    placeholder_context = 256  # the real one is not chosen yet
     affordable_tokens = flops / shape.training_flops_per_token(placeholder_context)
     estimated_tokens = min(affordable_tokens, epochs * text_tokens)
     _choose_context(recipe, shape, text_tokens)
@@ -86,16 +86,16 @@ def fine_tuning(
 
 
 def _choose_context(recipe: Recipe, shape: Architecture, text_tokens: int) -> None:
-    """Choose the context by the model and the text alone.
+    """Choose the context length by the model and the text alone.
 
-    The budget plays no part, so all fine-tunes of a model on a text are scored in the same windows.
+    The budget plays no part, so that fine-tunes with different budgets have comparable losses.
     """
     # A short text shortens the context, so that the run still has `FEWEST_STEPS` steps of one
-    # window each, and the text holds four windows.
+    # sequence each (but not below 64 tokens for that), and the text holds four sequences.
     run_tokens = FINE_TUNING_EPOCHS * text_tokens
     context_for_fewest_steps = max(64, run_tokens / FEWEST_STEPS)
-    context_for_four_windows = text_tokens / 4
-    context_by_text = power_of_two(min(context_for_fewest_steps, context_for_four_windows))
+    context_for_four_sequences = text_tokens / 4
+    context_by_text = power_of_two(min(context_for_fewest_steps, context_for_four_sequences))
     context = min(shape.context_length, USUAL_CONTEXT, context_by_text)
     recipe.choose("data.context_length", context, "as long as the model and the text allow")
 
@@ -106,16 +106,16 @@ def _choose_step_size(recipe: Recipe, tokens: float, processes: int) -> None:
     if stated_steps:
         step_tokens = tokens / stated_steps
     else:
-        # A short run takes fewer than the usual steps, so that each still holds a usual context.
-        # It never takes fewer than `FEWEST_STEPS` for that.
+        # Aim for `USUAL_STEPS` steps. If they would have under `USUAL_CONTEXT` tokens each, take
+        # fewer and larger ones, but at least `FEWEST_STEPS`.
         smallest_useful_step = min(USUAL_CONTEXT, tokens / FEWEST_STEPS)
         step_tokens = max(tokens / USUAL_STEPS, smallest_useful_step)
     step_tokens = min(max(step_tokens, FEWEST_STEP_TOKENS), MOST_STEP_TOKENS)
     context = recipe["data.context_length"]
     fitted_batch_size = max(1, round(step_tokens / context / processes))
     batch_size = recipe.stated.get("data.batch_size") or fitted_batch_size
-    windows = batch_size * processes * recipe.accumulation
-    recipe.choose("data.global_batch_size", windows, f"{windows * context:,} tokens a step")
+    sequences = batch_size * processes * recipe.accumulation
+    recipe.choose("data.global_batch_size", sequences, f"{sequences * context:,} tokens a step")
 
 
 def _choose_rate(recipe: Recipe, shape: Architecture) -> float:

@@ -60,6 +60,7 @@ class Machine:
         """Estimate how fast a network of this width trains, over all processes."""
         if self.device and self.can_be_timed:
             return self._speed_by_products(self.device, width)
+        # Assume a speed if the GPU is elsewhere, or if several processes must agree on one plan.
         if self.is_cpu:
             # Several processes share the same cores, so their number does not raise the speed.
             return USUAL_CPU_FLOPS
@@ -88,16 +89,15 @@ class Machine:
         """
         if self.device:
             return gpus.recognize(device_name(self.device))
-        # `gpus.named` refuses an unknown name and quotes it. Without `plan.gpu`, its error thus
-        # tells the user what to state.
+        # The fallback is deliberately no GPU's name: the error quotes it, as a hint to the user.
         return gpus.named(self.fact("gpu") or "(none: state plan.gpu)")
 
     def memory(self) -> float:
         """Return the bytes of memory that each process has for itself.
 
-        A stated size comes first, then the table's for a GPU that is not here, then a measured one.
+        `plan.device_memory_gb` overrides the size that is looked up or measured.
         """
-        gpu = None if self.device else self._gpu()
+        gpu = None if self.device else self._gpu()  # no device: the plan is for `plan.gpu`
         stated_gb = self.fact("device_memory_gb")
         if stated_gb:
             return 1e9 * stated_gb

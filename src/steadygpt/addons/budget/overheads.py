@@ -45,7 +45,7 @@ def saving_seconds(recipe: Recipe, shape: Architecture) -> float:
 
 
 def pause_seconds(recipe: Recipe, shape: Architecture, machine: Machine) -> float:
-    """Return the time for the sample and the save that follow each validation."""
+    """Return the time after each validation to save, and on a CPU to generate a text sample."""
     writing_seconds = WRITING_SECONDS_PER_WEIGHT * rules.weights_of(shape) if machine.is_cpu else 0
     return writing_seconds + saving_seconds(recipe, shape)
 
@@ -65,7 +65,7 @@ def choose_saving(recipe: Recipe, shape: Architecture, budget_seconds: float) ->
 def _scoring_flops(recipe: Recipe, shape: Architecture, machine: Machine) -> float:
     """Return what scoring one token costs, as the FLOPs that training would do in that time."""
     flops = _forward_flops(recipe, shape)
-    if recipe.counts_cpu_time:
+    if recipe.counts_cpu_time:  # pretraining on a CPU against the clock, where the softmax is slow
         flops += shape.vocab_size * SOFTMAX_FLOPS
     trains_in_bf16 = machine.is_cpu and machine.precision(shape.emb_dim) == "bf16-mixed"
     # A CPU scores in fp32 even if it trains in bf16, and fp32 is slower there.
@@ -85,9 +85,9 @@ def _tokens_per_window(recipe: Recipe, held_out: HeldOut) -> float:
 def short_validation(
     recipe: Recipe, shape: Architecture, budget: Budget, held_out: HeldOut, machine: Machine
 ) -> int | None:
-    """Return how many windows a fine-tune scores, if its budget is too short for all of them.
+    """Return how many sequences a fine-tune validates on, or None if it needs no such limit.
 
-    None means that its validation need not be shortened.
+    The speed is a fixed guess, so that the answer does not depend on how busy the machine is.
     """
     speed = NOMINAL_FLOPS_PER_SECOND["cpu" if machine.is_cpu else "gpu"]
     budget_flops = budget.flops or (budget.seconds or 0) * speed * machine.processes
@@ -113,8 +113,8 @@ def choose_scored_text(
 ) -> float:
     """Limit what a validation scores, if all would take too long. Return the FLOPs of scoring.
 
-    `short_windows` is how many windows a fine-tune with a short budget scores, or None for any
-    other run. A share below is a share of the held-out text.
+    `flops` are those of all training. `short_windows` is how many sequences a fine-tune with a
+    short budget scores, or None for any other run. Each share is a fraction of the held-out text.
     """
     whole_flops = held_out.tokens * _scoring_flops(recipe, shape, machine)
     windows_per_batch = recipe["data.batch_size"] * machine.processes
@@ -174,7 +174,7 @@ def choose_validations(recipe: Recipe, flops: float, validation_flops: float) ->
 
 
 def reciting_flops(recipe: Recipe, shape: Architecture, machine: Machine) -> float:
-    """Return the FLOPs of the verdict's check of whether the model recites its training text."""
+    """Return the FLOPs of the check, after training, for text that the model has memorized."""
     if not seams.has_addon("verdict"):
         return 0.0
     from steadygpt.addons.verdict.recitation import tokens_to_check
@@ -186,10 +186,10 @@ def reciting_flops(recipe: Recipe, shape: Architecture, machine: Machine) -> flo
 
 
 def verdict_seconds(run_seconds: float) -> float:
-    """Return the seconds to set aside for the verdict, after a run of `run_seconds`.
+    """Return the seconds to reserve for the verdict, the report that judges the trained model.
 
-    This covers the verdict's work that has a time limit, like its n-gram baseline. The check for
-    reciting has no time limit, and is counted by `reciting_flops`.
+    This covers its work that has a time limit, like its n-gram baseline. Its check for memorized
+    text has none, and is counted by `reciting_flops`.
     """
     if not seams.has_addon("verdict"):
         return 0.0

@@ -32,11 +32,10 @@ class Pace(Callback):
 
     def __init__(self, plan: BudgetPlan) -> None:
         assert plan.deadline is not None
-        # The verdict follows training, so its time is set aside. The stopwatch is the command's
-        # clock.
+        # In seconds since the command began. Time is reserved for the final report (the verdict).
         self.deadline = plan.deadline - verdict_seconds(plan.deadline)
         self.validation_seconds = plan.validation_seconds  # as planned, until one has been timed
-        self.most_steps = plan.recipe.most_steps
+        self.most_steps = plan.recipe.most_steps  # more would repeat the text too often
         self._checks_left = list(CHECKED_AT)
         self._last_step = 0
         # A lap is the steps since the last check, which are timed together.
@@ -55,7 +54,7 @@ class Pace(Callback):
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         """Note how long a validation that has just ended took, with its sample and saves.
 
-        The lap's start moves on by as much, so that a lap times training steps alone.
+        That time is left out of the current lap (the timed steps between two checks of the pace).
         """
         if self._validation_began:
             self.validation_seconds = time.perf_counter() - self._validation_began
@@ -75,9 +74,9 @@ class Pace(Callback):
             self._check(trainer, pl_module)
 
     def _is_check_due(self, trainer: Trainer) -> bool:
-        """Tell whether the run has reached the next share of `CHECKED_AT`.
+        """Tell whether the run has done the next fraction of its steps listed in `CHECKED_AT`.
 
-        A check also needs two steps in the lap to time, and two steps ahead to change.
+        It also needs two timed steps since the last check, and two steps left to replan.
         """
         if not self._checks_left:
             return False
@@ -95,7 +94,7 @@ class Pace(Callback):
         self._lap_began = time.perf_counter()
 
     def _check(self, trainer: Trainer, module: Any) -> None:
-        """End the lap, and replan if the run would miss its deadline at that lap's speed."""
+        """Time the steps since the last check (a lap), and change `max_steps` to end on time."""
         step = trainer.global_step
         length = state_of(trainer).length
         lap_steps = step - self._lap_first_step

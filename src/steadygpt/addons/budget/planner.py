@@ -55,11 +55,13 @@ class Planner:
     ) -> None:
         self.budget = budget
         self.machine = machine
+        # A `Family` is a model of transformers. The rules count with a GPT of similar size instead.
         self.family = base if isinstance(base, Family) else None
-        self.base = similar_gpt(base) if isinstance(base, Family) else base  # for the rules
+        self.base = similar_gpt(base) if isinstance(base, Family) else base
         self.is_stock = is_stock
         self.recipe = Recipe(
             stated,
+            # Pretraining our own GPT on a CPU against the clock has extra costs that FLOPs miss.
             counts_cpu_time=bool(budget.seconds) and machine.is_cpu and is_stock and not base,
             has_small_text=seams.has_addon("small_text"),
         )
@@ -80,7 +82,7 @@ class Planner:
         text = measure_text(
             recipe, seconds_left, self._flops_left(), make_data, self.machine, self.base
         )
-        # BPE dropout and the sampled softmax need our own loader and head.
+        # This flag allows BPE dropout and the sampled softmax, which a user's classes may break.
         recipe.has_own_bpe &= self.is_stock
 
         draft = self._choose_for(text)
@@ -92,8 +94,8 @@ class Planner:
         self._remark_on_length(draft.shape)
         self._remark_on_evidence(draft.shape)
         self._inform_review()
-        # With a stated accumulation, `data.batch_size` already decides a step's size. So the run
-        # does not get `data.global_batch_size` as well.
+        # A run refuses `data.global_batch_size` together with the user's own gradient accumulation.
+        # The rules needed it only for their arithmetic.
         if recipe.accumulation != 1:
             recipe.reasons.pop("data.global_batch_size")
             recipe.chosen.pop("data.global_batch_size", None)
@@ -134,15 +136,15 @@ class Planner:
             return self.budget.flops or 0.0
         if self.machine.can_be_timed:
             spent_seconds = stopwatch.elapsed()
-        else:
+        else:  # several processes, or a plan for another machine
             spent_seconds = min(10, budget_seconds / 2)  # what starting usually takes
         seconds_left = budget_seconds - spent_seconds - overhead_seconds - ENDING_SECONDS
         return self.flops_per_second * max(budget_seconds / 20, seconds_left)
 
     def _choose_for(self, text: MeasuredText) -> _Draft:
-        """Choose the settings by the expected speed, and again by a timed step if that is quick.
+        """Choose the settings for the estimated speed, and again if a real step can be timed.
 
-        Each draft begins anew from the settings that preparing the text has chosen.
+        A draft is one pass over the sizing rules. Each starts over from the data settings alone.
         """
         recipe = self.recipe
         chosen_for_text = recipe.chosen
@@ -170,12 +172,12 @@ class Planner:
         return draft_twice()
 
     def _draft(self, text: MeasuredText, flops: float) -> _Draft:
-        """Apply the rules once, for a run that trains with this many FLOPs."""
+        """Put all settings for `flops` of training into the recipe, and estimate the overhead."""
         recipe = self.recipe
         machine = self.machine
         has_time_budget = bool(self.budget.seconds)
         scored_windows = None
-        if self.base:
+        if self.base:  # the model that is fine-tuned
             shape = self.base
             fine_tuning(
                 recipe, flops, shape, text.training.tokens, machine.processes, has_time_budget
@@ -187,7 +189,7 @@ class Planner:
             shape = rules.pretraining(
                 recipe, flops, text.training, machine.processes, has_time_budget
             )
-        if self.family:
+        if self.family:  # a model of transformers, and not our GPT
             recipe.choose("model.compile", False, "its gain on this family is not known")
             compiling_seconds = 0.0
         else:
@@ -207,6 +209,7 @@ class Planner:
         validations = overheads.choose_validations(recipe, flops, validation_flops)
 
         measuring_flops = validations * validation_flops
+        # The verdict, a report after training, checks for memorized (recited) text.
         measuring_flops += overheads.reciting_flops(recipe, shape, machine)
         if self.base and seams.has_addon("verdict"):  # the verdict also scores the untuned model
             measuring_flops += scoring_flops
@@ -248,12 +251,12 @@ class Planner:
         return [key for key in _KEYS_FIXING_THE_LENGTH if key in self.recipe.stated]
 
     def _choose_deadline(self, shape: Architecture, budget_seconds: float) -> float | None:
-        """Return the stopwatch's time at which training must end. None if its length is fixed.
+        """Return when training must end, in seconds from the command's start.
 
-        With a deadline, the `Pace` callback moves the run's end as it goes.
+        The `Pace` callback adjusts `max_steps` to meet it. Return None if the length cannot change.
         """
         recipe = self.recipe
-        has_our_schedule = isinstance(recipe["model.schedule"], str)  # which can be stretched
+        has_our_schedule = isinstance(recipe["model.schedule"], str)  # only ours can be stretched
         if self._stated_lengths or not has_our_schedule:
             return None
         # `Pace` will change `trainer.max_steps`, so record where the schedule ended at first.
@@ -261,8 +264,7 @@ class Planner:
         # The final model is saved twice, as the best and as the last checkpoint. The last
         # validation's time covers only one save.
         extra_save_seconds = overheads.saving_seconds(recipe, shape)
-        # After training, the verdict checks whether the model recites its text. That check has
-        # large batches, so it runs at the machine's full speed.
+        # The check for memorized text after training has large batches, so it runs at full speed.
         full_speed = self.machine.flops_per_second(shape.emb_dim)
         reciting_seconds = overheads.reciting_flops(recipe, shape, self.machine) / full_speed
         return budget_seconds - ENDING_SECONDS - extra_save_seconds - reciting_seconds
@@ -307,16 +309,14 @@ class Planner:
             )
 
     def _inform_review(self) -> None:
-        """Set `plan.*`, so that the review add-on agrees with this plan.
-
-        The review gets the GPU utilization that the plan assumed. If the budget chose all sizes,
-        the review's two checks of the sizes are waived, by setting `plan.CHECK` to a reason.
-        """
+        """Keep the review add-on, which checks a run's settings, from contradicting the planner."""
         recipe = self.recipe
-        if not self.machine.device:
+        if not self.machine.device:  # the GPU is elsewhere, so both must assume the same speed
             recipe.choose("plan.utilization", USUAL_UTILIZATION)
         keys_of_sizes = ("model.emb_dim", "data.bpe_vocab_size", *_KEYS_FIXING_THE_LENGTH)
         if not any(key in recipe.stated for key in keys_of_sizes):
+            # The user chose no size, so silence the warnings on model and vocabulary size. Setting
+            # `plan.<name of a check>` to a sentence waives that check, with the sentence as reason.
             reason = "The budget chose the sizes, for this text and this compute."
             recipe.choose("plan.tokens_per_parameter", reason)
             recipe.choose("plan.tokenizer", reason)
