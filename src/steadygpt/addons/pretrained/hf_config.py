@@ -4,7 +4,6 @@ from typing import Any
 
 from steadygpt.model.architecture import Architecture
 
-# Llama 3's key for the context that it was first trained with, before RoPE was scaled.
 _FIRST_CONTEXT = "original_max_position_embeddings"
 CLASSES = {
     "gpt2": "GPT2LMHeadModel",
@@ -16,7 +15,7 @@ CLASSES = {
 
 def model_type(shape: Architecture) -> str:
     """Return transformers' `model_type` for a GPT of this shape."""
-    if not shape.modern:
+    if not shape.modern:  # "modern" is Llama's design, which the Qwens share
         return "gpt2"
     if shape.qk_norm:
         return "qwen3"
@@ -28,8 +27,8 @@ def to_config(
 ) -> dict[str, Any]:
     """Return the `config.json` that describes a GPT of this shape to transformers.
 
-    `activation` replaces the family's usual one. `kind` replaces the `model_type` that follows from
-    the shape: for example, a shape with QKV biases is a `qwen2`, but can be written as a `llama`.
+    `activation` overrides the default activation function. `kind` overrides the `model_type`: for
+    example, a shape with QKV biases is a `qwen2` by default, but can be written as a `llama`.
     """
     kind = kind or model_type(shape)
     config: dict[str, Any] = {
@@ -41,7 +40,7 @@ def to_config(
     }
     if not shape.modern:
         return config | _gpt2_keys(shape, activation or "gelu_new")
-    if kind == "llama" and shape.qkv_bias:
+    if kind == "llama" and shape.qkv_bias:  # a qwen2 always has them, so it needs no such key
         config["attention_bias"] = True
     return config | _modern_keys(shape, activation or "silu")
 
@@ -78,6 +77,7 @@ def _modern_keys(shape: Architecture, activation: str) -> dict[str, Any]:
     }
     scaling = shape.rope_scaling
     if scaling:
-        first_context = int(scaling[_FIRST_CONTEXT])  # we hold it as a float
+        # The context length before RoPE was scaled. We store a float, but transformers an int.
+        first_context = int(scaling[_FIRST_CONTEXT])
         keys["rope_scaling"] = {"rope_type": "llama3", **scaling, _FIRST_CONTEXT: first_context}
     return keys

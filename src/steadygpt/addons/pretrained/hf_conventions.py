@@ -42,18 +42,18 @@ def tokenizer_files(
 ) -> dict[str, dict[str, Any]]:
     """Return the content of `tokenizer.json` and `tokenizer_config.json`, by those names.
 
-    With `reads_as_we_do`, transformers is to encode a text as steadygpt does, with no token added
-    after it. So the post-processor, which adds such tokens, is removed. The exception is a
-    tokenizer that needs its post-processor to put a token before each text, like Llama's BOS.
+    A tokenizer's post-processor may append tokens to each text, which steadygpt never does.
+    `reads_as_we_do` removes it, so that transformers encodes a text to the same ids as we do.
     """
     definition = json.loads(tokenizer.definition)
     definition["truncation"] = None
     definition["padding"] = None
     definition["decoder"] = tokenizer.decoder_definition
+    # Keep the post-processor if it has to put `opening` tokens before each text, like Llama's BOS.
     if reads_as_we_do and not tokenizer.opening:
         definition["post_processor"] = None
 
-    conventions = tokenizer.conventions
+    conventions = tokenizer.conventions  # the model's special tokens and chat template
     end_text = tokenizer.decode(end_tokens(tokenizer)[:1])
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # which takes tokenizer.json as it is

@@ -43,13 +43,12 @@ _MODERN_BLOCK = {
 }
 # The layers whose outputs RoPE rotates, so that the order of their rows matters.
 _ROTATED = ("attention.q", "attention.k", "attention.q_norm", "attention.k_norm")
-# Buffers that older versions of transformers saved among the weights.
 _NOT_WEIGHTS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
 
 
 def transformers_names(shape: Architecture) -> dict[str, str]:
-    """Map our name to transformers', for each weight that a network of this family may have."""
-    if shape.modern:
+    """Map our GPT's parameter names to transformers'. Each layer gets a bias entry, used or not."""
+    if shape.modern:  # a Llama or a Qwen, as against a GPT-2
         layers = _layer_names("model", "layers", _MODERN_OUTER, _MODERN_BLOCK, shape.n_layers)
     else:
         layers = _layer_names("transformer", "h", _GPT2_OUTER, _GPT2_BLOCK, shape.n_layers)
@@ -99,15 +98,15 @@ def permute(name: str, weight: Tensor, shape: Architecture, to_theirs: bool) -> 
 def to_transformers(
     weights: Mapping[str, Tensor], shape: Architecture, keep_layout: bool = False
 ) -> Weights:
-    """Convert our weights to transformers' names, and unless `keep_layout` to its layout too.
+    """Convert our GPT's state dict to transformers'. An unknown weight keeps its name.
 
-    A weight that transformers does not know keeps its name.
+    `keep_layout` skips the transposing and reordering of rows, as the GGUF export may need.
     """
     weights = dict(weights)
     if shape.tie_weights:  # transformers stores only the embedding
         weights.pop("head.weight", None)
     for attention in _attention_layers(shape):
-        if shape.modern:
+        if shape.modern:  # transformers' Llama and Qwen keep Q, K and V in separate layers
             _split_qkv(weights, attention, shape)
         else:  # transformers' GPT-2 always has this bias
             weights.setdefault(f"{attention}.qkv.bias", torch.zeros(3 * shape.emb_dim))
@@ -122,9 +121,10 @@ def to_transformers(
 def from_transformers(
     stored: Mapping[str, Tensor], shape: Architecture, keep_layout: bool = False
 ) -> Weights:
-    """Convert transformers' weights to our names, and unless `keep_layout` to our layout too.
+    """Convert transformers' state dict to our GPT's.
 
-    A weight that we do not know keeps its name, so that the caller can refuse it.
+    `keep_layout` skips the transposing and reordering of rows, for weights that are already in our
+    order. An unknown weight keeps its name, so that the caller can refuse it.
     """
     our_names = {}
     for our_name, their_name in transformers_names(shape).items():
@@ -151,7 +151,7 @@ def from_transformers(
 
 
 def mismatch(name: str, where: str) -> UserError:
-    """Return the refusal of weights that contradict the config, at the part `where`."""
+    """Return the error for model `name`, whose weight or part `where` contradicts its config."""
     return UserError(
         f"The weights of {name} do not fit its config.json, at {where}. "
         "Name a whole causal language model, with its own config."
@@ -165,7 +165,8 @@ def _attention_layers(shape: Architecture) -> list[str]:
 def _split_qkv(weights: Weights, attention: str, shape: Architecture) -> None:
     """Replace one block's fused `qkv` in `weights` by `q`, `k` and `v`.
 
-    `attention` is the layer's name. A `qkv` whose size does not fit the shape is left as it is.
+    `attention` is the layer's name, like "blocks.0.attention". `shape.qkv_rows` holds the row
+    counts of Q, K and V. A `qkv` with another total is left as it is.
     """
     kinds = ("weight", "bias") if shape.qkv_bias else ("weight",)
     for kind in kinds:

@@ -78,12 +78,14 @@ class HuggingFaceModel:
             )
         self.config = self.files.read_json(self.files.file("config.json"))
         self._gpt_shape = self._exact_architecture()
+        # Exactly one is set: `_gpt_shape` if our GPT runs the model, `family` if transformers does.
         self.family = None if self._gpt_shape else self._read_family()
         sizes = self.family or self.architecture
         self.context_length = sizes.context_length
         self._vocab_size = sizes.vocab_size
 
     def build_network(self) -> nn.Module:
+        """Build the model with its weights: as transformers' own if it has a `family`."""
         if self.family:
             return self.family.build(self.weights)
         return GPT.from_weights(self.architecture, self.weights)
@@ -92,14 +94,14 @@ class HuggingFaceModel:
 
     @property
     def architecture(self) -> Architecture:
-        """The shape of the GPT that computes it. A model of another family is refused."""
+        """The model's sizes as our GPT. Raises for a model that only transformers can run."""
         if not self._gpt_shape:
             raise not_a_gpt(self.name, self.config["model_type"])
         return self._gpt_shape
 
     @property
     def base_architecture(self) -> Architecture:
-        """The same as `architecture`. The two differ only for a checkpoint of a changed GPT."""
+        """The same as `architecture`. They differ only in a checkpoint of a user's modified GPT."""
         return self.architecture
 
     def _exact_architecture(self) -> Architecture | None:
@@ -139,7 +141,7 @@ class HuggingFaceModel:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """The model's tokenizer, with its special tokens and its chat template."""
-        # `must_know` refuses to go on if the hub cannot say whether a file of settings exists.
+        # `must_know`: raise when offline, if a tokenizer_config.json may exist but is not cached.
         settings = read_settings(self.files, must_know=True)
         tokenizer = tokenizer_of(self.name)
         if tokenizer.vocab_size > self._vocab_size:
@@ -155,7 +157,10 @@ class HuggingFaceModel:
         return self.tokenizer.conventions.start_token or 0
 
     def _conventions(self, tokenizer: Tokenizer, settings: Settings) -> Conventions:
-        """Gather from the model's files what it expects around its text."""
+        """Read the model's special tokens, chat template and sampling settings from its files.
+
+        `settings` is the content of `tokenizer_config.json`.
+        """
         chat_template = self._chat_template(settings)
         generation_config = self._generation_config()
         special_tokens = _special_tokens(tokenizer, settings)
@@ -184,6 +189,7 @@ class HuggingFaceModel:
             generation.setdefault("pad_token_id", pad_ids[0])
         start_ids = ids_of("bos_token")
         return Conventions(
+            # Generation starts from this token when the prompt is empty.
             start_token=start_ids[0] if start_ids else tokenizer.end_of_text,
             opening_tokens=tokenizer.added_before_text(),
             end_tokens=ids_of("eos_token"),
@@ -198,7 +204,7 @@ class HuggingFaceModel:
         if isinstance(template, list):  # there are several, each with a name
             by_name = {entry["name"]: entry["template"] for entry in template}
             template = by_name.get("default")
-        # Offline, an unknown file is an error only if the settings have no template to use instead.
+        # Offline, we may not know if the file exists. Raise for that only if there is no fallback.
         file = self.files.optional_file("chat_template.jinja", must_know=not template)
         return file.read_text("utf-8-sig", "replace") if file else template
 
@@ -218,7 +224,10 @@ class HuggingFaceModel:
         return self._family_weights(self.family) if self.family else self._gpt_weights()
 
     def _family_weights(self, family: Family) -> Weights:
-        """Have transformers convert the files' weights to the names that its model has."""
+        """Return the state dict of a model that transformers runs, and check that it is causal.
+
+        The tensors are loaded into transformers' model first, since that may rename them.
+        """
         from steadygpt.addons.pretrained import hf_models
 
         config = hf_models.config_of(family)
@@ -270,7 +279,7 @@ class HuggingFaceModel:
         return [self.files.file(Path(shard).name) for shard in shards]
 
     def _check_against_config(self, weights: Weights) -> None:
-        """Refuse weights whose names or shapes are not those of the GPT that the config states."""
+        """Refuse weights that contradict the config: in names, shapes, or the tying of the head."""
         with torch.device("meta"):
             expected = GPT(self.architecture).state_dict()
         for name in sorted(weights.keys() | expected.keys()):
@@ -286,10 +295,10 @@ class HuggingFaceModel:
 
     @cached_property
     def probe(self) -> Probe | None:
-        """A record of the logits that transformers gives for these weights, on a few tokens.
+        """Reference logits that transformers computes for these weights, on a few tokens.
 
-        Our GPT is checked against it once loaded, so a GPT whose source has been edited cannot pass
-        for this model. It is None for a model that transformers runs itself.
+        Our GPT must reproduce them once loaded, which catches a user's edit to its source code.
+        None for a model that transformers runs itself (a `family`), which needs no such check.
         """
         if self.family:
             return None

@@ -63,7 +63,7 @@ def quiet() -> Iterator[None]:
 
 @contextmanager
 def refusing_failure(name: str) -> Iterator[None]:
-    """Turn whatever transformers raises about the model `name` into a short refusal."""
+    """Silence transformers, and turn whatever it raises about model `name` into a `UserError`."""
     try:
         with quiet_and_offline():
             yield
@@ -82,9 +82,10 @@ def refusing_failure(name: str) -> Iterator[None]:
 
 
 def read_config(stated: Mapping[str, Any], name: str) -> Config:
-    """Turn a `config.json` into transformers' config, if that has such a language model built in.
+    """Turn `stated`, a parsed `config.json`, into transformers' config object.
 
-    `stated` is the parsed file, and `name` is what messages call the model.
+    Refuse a model that is quantized, not causal, or not built into transformers. `name` is what the
+    error messages call it.
     """
     kind = stated.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
@@ -153,7 +154,7 @@ def model_class(config: Config) -> Any:
 
 
 def family_of(config: Config, name: str) -> Family:
-    """Return the `Family` of a config's model.
+    """Summarize a config as a `Family`: the config's text and the model's main sizes.
 
     The model is built on the meta device, which takes no memory, to count its blocks and weights.
     """
@@ -182,9 +183,9 @@ def family_of(config: Config, name: str) -> Family:
 
 
 def config_of(family: Family) -> Config:
-    """Read a family's stored config, and give it the family's vocabulary size.
+    """Parse the config text in `family`, and update its vocabulary size to `family.vocab_size`.
 
-    That size may have grown since the config was stored, as when chats add tokens.
+    The vocabulary may have grown since that text was stored, as when chat tokens are added.
     """
     config = read_config(json.loads(family.config), f"The {family.name} model")
     text_config = config.get_text_config()
@@ -200,10 +201,10 @@ def config_of(family: Family) -> Config:
 
 
 def blocks_of(model: Model) -> list[nn.Module]:
-    """List the blocks of the text model.
+    """List the transformer blocks of the text model.
 
-    Each family names them in its own way. So the layers are searched from the top, and the members
-    of each outermost `ModuleList` count as blocks.
+    Their attribute's name varies by model type. So search breadth-first, and take the members of
+    each outermost `ModuleList`.
     """
     blocks: list[nn.Module] = []
     unseen = [model.base_model.get_decoder()]
@@ -217,9 +218,9 @@ def blocks_of(model: Model) -> list[nn.Module]:
 
 
 def blank_model(family: Family) -> Model:
-    """Build a family's model in fp32 with weights of zero, which is quicker than drawing them.
+    """Build transformers' model in fp32 with all-zero weights, for the caller to load real ones.
 
-    The caller loads the real weights into it.
+    Skipping the random initialization saves time.
     """
     config = config_of(family)
     with refusing_failure(f"The {family.name} model"):
@@ -237,8 +238,7 @@ def loaded_model(
     """Build a model around the tensors of its files, or refuse them if they do not fit.
 
     The model shares the tensors' memory and keeps their dtype. If they have several dtypes, it is
-    fp32. `is_multimodal` lets the files have whole parts that the model lacks, like that for
-    images.
+    fp32. With `is_multimodal`, ignore the tensors of a part it lacks, like a vision encoder.
     """
     dtypes = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
     with refusing_failure(name):
@@ -278,7 +278,7 @@ def require_causal(model: Model, name: str) -> None:
     # Infinite logits are set to 0, or their difference would be NaN.
     shared_logits = logits[:, :2].nan_to_num(posinf=0, neginf=0)  # (2 rows, 2 tokens, vocabulary)
     first_row, second_row = shared_logits
-    tolerance = rounding_of(model) * first_row.norm()  # what the weights' type may round away
+    tolerance = rounding_of(model) * first_row.norm()  # the rounding error of its dtype
     if (first_row - second_row).norm() > tolerance:
         raise UserError(
             f"{name} is no causal language model: it reads the tokens that it is to predict. "

@@ -56,8 +56,8 @@ class Head:
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
 
     def loss(self, features: Tensor, targets: Tensor) -> Tensor:
-        """Sum the cross-entropy of features (n, width), for a slice of the rows at a time."""
-        # The fused `head_loss` reads only the weight, so it would miss a bias, a cap or an adapter.
+        """Sum the cross-entropy of features (n, width), without holding all the logits at once."""
+        # The fused `head_loss` reads only the weight, so it would miss a bias, a soft cap or LoRA.
         is_plain = type(self.layer) is nn.Linear and self.layer.bias is None and self.cap is None
         if is_plain:
             return head_loss(features * self.scale, self.weight, targets)
@@ -66,7 +66,7 @@ class Head:
             is_scored = targets >= 0
             features = features[is_scored]
             targets = targets[is_scored]
-        if self.weight is None:  # the features are the logits
+        if self.weight is None:  # the layer is `nn.Identity`, so the features are the logits
             return self._summed_loss(features, targets)
         # Each slice's logits are dropped, and computed again in the backward pass.
         vocab_size = len(self.weight)
@@ -94,10 +94,10 @@ class TransformersNetwork(FamilyNetwork):
     """Any causal language model of transformers, which is in `model`."""
 
     def __init__(self, family: Family) -> None:
-        """Build the family's model with weights of zero, and find out how its head works."""
+        """Build the model with all-zero weights, and measure how it scales and caps its logits."""
         super().__init__()
-        self.shape = family
-        self.seed = int(torch.randint(2**62, (), device="cpu"))  # for adapters' first weights
+        self.shape = family  # the config and the main sizes
+        self.seed = int(torch.randint(2**62, (), device="cpu"))  # to initialize LoRA's weights
         self.model = hf_models.blank_model(family)
         text_config = self.model.config.get_text_config()
         if text_config is not self.model.config:  # it is multimodal
@@ -111,7 +111,7 @@ class TransformersNetwork(FamilyNetwork):
             self.balancing_share = getattr(text_config, "router_aux_loss_coef", 0.0)
         with hf_models.refusing_failure(f"The {family.name} model"):
             self._head = self._measured_head()
-        # Record the layers as built, so that `is_stock` can tell if the user changes any.
+        # List the layers as built, to detect later whether the user has added or replaced any.
         self.stock_parts = list_parts(self)
 
     # Its parts
@@ -143,11 +143,11 @@ class TransformersNetwork(FamilyNetwork):
     def linear_layers(self) -> list[nn.Module]:
         """List the blocks' linear layers to which LoRA can add an adapter.
 
-        An adapter adds to what its layer's `forward` returns. So a test pass weeds out two kinds of
-        layer: one that is never called, because its parent reads the weight directly (as in Mamba),
-        and one that returns something other than its output features (as some routers do).
+        LoRA adds to what a layer's `forward` returns. So run the model once, and leave out a layer
+        that is never called because its parent reads the weight directly (as in Mamba), or that
+        does not return a plain output tensor (like some mixture-of-experts routers).
         """
-        outputs = self._outputs_by_layer()  # of the test pass. A layer that did not run is absent
+        outputs = self._outputs_by_layer()  # has no entry for a layer that was not called
         layers: list[nn.Module] = []
         for parent in nn.ModuleList(self.blocks).modules():
             for name, layer in parent.named_children():
@@ -157,10 +157,10 @@ class TransformersNetwork(FamilyNetwork):
                 # Its layers are assumed to be usable.
                 is_untested = parent not in outputs
                 is_usable = is_untested or _returns_all_features(layer, outputs.get(layer))
-                # A Mamba mixer, known by its `A_log`, calls `out_proj` on a CPU. But its kernel for
-                # GPUs reads that weight directly, so PEFT refuses the layer.
-                is_in_kernel = name == "out_proj" and hasattr(parent, "A_log")
-                if is_usable and not is_in_kernel:
+                # Mamba (the parent with an `A_log`) calls `out_proj` on a CPU, so it looks usable.
+                # But its GPU kernel reads the weight directly, and PEFT refuses the layer.
+                is_mamba_output = name == "out_proj" and hasattr(parent, "A_log")
+                if is_usable and not is_mamba_output:
                     layers.append(layer)
         return layers
 
@@ -185,12 +185,12 @@ class TransformersNetwork(FamilyNetwork):
         return features
 
     def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
-        """Sum the cross-entropy over the targets. In training, add any loss of the experts."""
+        """Sum the cross-entropy. A mixture of experts adds its load-balancing loss in training."""
         adds_balancing_loss = self.balancing_share and self.training
         if not adds_balancing_loss:
             return self.head.loss(self.features(tokens).flatten(0, 1), targets.flatten())
         # The padding after a row's last scored token must not count in the experts' load.
-        is_scored = targets >= 0
+        is_scored = targets >= 0  # a negative target is ignored by the loss
         scored_from_here_on = is_scored.flip(1).cumsum(1).flip(1)  # a count, (batch, time)
         is_text = scored_from_here_on > 0
         is_text[:, 0] = True  # so that a batch without scored tokens has a finite loss
@@ -230,8 +230,8 @@ class TransformersNetwork(FamilyNetwork):
     def _run_up_to_head(self, tokens: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
         """Run the model without its head. Return the features, and the model's other outputs.
 
-        No family has a way to stop before its head. So the head is replaced for this pass by a
-        function that keeps its input.
+        transformers' models cannot stop before their head. So for this pass, the head is replaced
+        by a function that captures its input: those are the features.
         """
         if self.head.weight is None:  # no head could be split off, so the features are the logits
             output = self._run(tokens, **inputs)
@@ -256,7 +256,7 @@ class TransformersNetwork(FamilyNetwork):
     def _measured_head(self) -> Head | None:
         """Measure the scale and the soft cap that the model applies after its last layer.
 
-        The layer is made to return made-up scores, and the model's logits show what it did to them.
+        Patch that layer to return known scores, and compare the model's final logits with them.
         Return None unless logits = cap * tanh(scale * scores / cap), or just scale * scores.
         """
         scores = torch.linspace(-100, 100, _TRIED_TOKENS * self.shape.vocab_size, device="cpu")
@@ -280,11 +280,7 @@ class TransformersNetwork(FamilyNetwork):
 
     @torch.no_grad()
     def _outputs_by_layer(self) -> dict[nn.Module, Any]:
-        """Run the model on a few tokens, and return the output of each layer that was called.
-
-        From this, `linear_layers` tells which layers can take an adapter. A layer that is missing
-        from the result has never had its `forward` called.
-        """
+        """Run the model on a few tokens, and return the output of each layer that was called."""
         outputs: dict[nn.Module, Any] = {}
 
         def record_output(layer: nn.Module, inputs: Any, output: Any) -> None:

@@ -48,6 +48,7 @@ class Repository:
         `Unreachable`. Without `must_know`, the result is None.
         """
         try:
+            # Once the hub has failed to answer, only a file that is already cached is tried.
             if not self._is_offline or is_fetched(self.name, filename):
                 return self.file(filename, retries=False)
         except NoSuchFile:
@@ -65,17 +66,17 @@ class Repository:
         return None
 
     def _remember_absence(self, filename: str) -> None:
-        """Note in our cache that the hub has no such file, for when the hub is out of reach.
+        """Note in our cache that the hub has no such file, so that we still know it offline.
 
-        The hub's own cache remembers a 404 only if it names a commit, and a mirror's does not.
+        huggingface_hub caches a 404 only if the response names a commit, which a mirror's does not.
         """
         if not self.folder.is_dir():
             with suppress(OSError, UserError):  # the cache may be read-only
                 self._absence_mark(filename).touch()
 
     def _is_known_absent(self, filename: str) -> bool:
-        """Tell whether the hub has said before that it lacks this file, which is not cached."""
-        # The hub's cache has no path for this file, so any answer there means "no such file".
+        """Tell whether an earlier request found that the hub has no such file."""
+        # This is called only for a file that was never downloaded, so a cached answer is a 404.
         is_absent_in_hub_cache = bool(_cached_answer(self.name, filename))
         return is_absent_in_hub_cache or self._absence_mark(filename).exists()
 
@@ -114,7 +115,7 @@ def is_fetched(name: str, filename: str) -> bool:
 def fetch(name: str, filename: str, remedy: str, retries: bool = True) -> Path:
     """Return the local path of one file of the repository `name`, and download it if need be.
 
-    Raise `NoSuchFile` or `Unreachable` if there is none, with `remedy` as the last sentence.
+    Raise `NoSuchFile` for a 404 and `Unreachable` for any other failure. `remedy` ends the message.
     Without `retries`, a hub that is out of reach is given up on at once.
     """
     not_a_name = UserError(f"{name} is neither a path here nor a hub name. {remedy}")

@@ -41,12 +41,12 @@ def is_hub_name(name: str) -> bool:
 
     A name that looks like a mistyped local path is kept from the hub, since it may be private.
     """
-    if name in BARE_NAMES:
+    if name in BARE_NAMES:  # a well-known model that needs no owner, like "gpt2"
         return True
     if not _OWNER_AND_NAME.fullmatch(name):
         return False
     owner, model = name.split("/")
-    # It looks like a path: into the folder of the runs or another folder here, or to a run's file.
+    # It is a path if it starts with the logs folder or an existing one, or ends like "last.ckpt".
     if owner == LOGS or os.path.isdir(owner) or _LOCAL_NAME.fullmatch(model):
         return False
     # The folder's name may be mistyped, as in `modls/mine` where `models/mine` exists.

@@ -57,8 +57,8 @@ def _read_gpt2(config: Config) -> Architecture:
 def _read_modern(config: Config) -> Architecture | None:
     """Read a Llama's or a Qwen's config as our GPT's shape.
 
-    Return None for a sliding window, or a RoPE scaling other than Llama 3's. Our GPT has neither,
-    and the trial on a few tokens would not show the difference.
+    Return None for sliding-window attention, or a RoPE scaling other than Llama 3's. Our GPT has
+    neither, and `_computes_the_same` runs too few tokens to notice that.
     """
     config.standardize_rope_params()  # as building the model would
     rope = config.rope_parameters
@@ -91,23 +91,22 @@ def _read_modern(config: Config) -> Architecture | None:
 
 @torch.no_grad()
 def _computes_the_same(stated: Config, ours: Config) -> bool:
-    """Tell whether two configs give the same logits, in tiny models with the same random weights.
+    """Tell whether a model's own config (`stated`) and our GPT's (`ours`) describe the same model.
 
-    `stated` is the model's own config, and `ours` is the one written from our GPT's shape.
-
-    Equal logits on a few tokens are not enough: a setting like a window's length acts only on
-    longer texts. So the answer is also no if the model reads a setting that only `stated` has.
+    Two checks must pass:
+    1. Tiny models of both, with the same random weights, give the same logits on a few tokens.
+    2. The stated model never reads a config key that `ours` lacks. Such a key, like the size of an
+       attention window, might change the logits only on longer inputs.
     """
-    # The settings that only `stated` has. Empty ones (None, 0, False) do not count. Nor do flags,
-    # since the logits show their effect, or RoPE's scaling, which `_read_modern` has checked.
-    keys_with_values = {key for key, value in vars(stated).items() if value and value is not True}
-    unknown_keys = keys_with_values - vars(ours).keys() - set(ROPE_SCALING)
+    # Check 2 ignores keys that are unset (None, 0, False) or True, whose effect check 1 shows. It
+    # also ignores RoPE's scaling factors, which our GPT has taken over.
+    keys_to_watch = {key for key, value in vars(stated).items() if value and value is not True}
+    keys_we_lack = keys_to_watch - vars(ours).keys() - set(ROPE_SCALING)
     tokens = torch.arange(min(_TRIED_TOKENS, ours.max_position_embeddings)).unsqueeze(0)
     read_keys = set()
     read_attribute: Any = type(stated).__getattribute__
 
     def note_reading(config: Config, key: str) -> Any:
-        """Stand in for the config's `__getattribute__`, and record which key was read."""
         read_keys.add(key)
         return read_attribute(config, key)
 
@@ -117,19 +116,20 @@ def _computes_the_same(stated: Config, ours: Config) -> bool:
         for weight in our_model.parameters():
             weight.normal_(std=0.5)
         try:
+            # Build and run the stated model, while recording every config key that it reads.
             with patch.object(type(stated), "__getattribute__", note_reading):
                 stated_model = _miniature(stated)
                 stated_model.load_state_dict(our_model.state_dict())
                 logits = stated_model(tokens, use_cache=True, return_dict=True).logits
         except Exception:  # the stated model does not take our weights, or fails on plain tokens
             return False
-        is_same = torch.allclose(logits, our_model(tokens).logits, rtol=1e-9, atol=1e-9)
-    reads_unknown_key = bool(unknown_keys & read_keys)
-    return is_same and not reads_unknown_key
+        logits_match = torch.allclose(logits, our_model(tokens).logits, rtol=1e-9, atol=1e-9)
+    reads_key_we_lack = bool(keys_we_lack & read_keys)
+    return logits_match and not reads_key_we_lack
 
 
 def _miniature(config: Config) -> Model:
-    """Build a config's model in fp64, with few tokens and narrow layers.
+    """Build a config's model in fp64, with a tiny vocabulary and narrow layers.
 
     It is cheap to run, and precise enough to show any difference in what is computed.
     """

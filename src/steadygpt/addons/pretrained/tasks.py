@@ -27,6 +27,7 @@ def score_tasks(
             '--tasks needs lm-evaluation-harness. Run: pip install "lm-eval[hf]"'
         ) from None
     task_options = dict(options)
+    # `model_args` is for HFLM, the harness's wrapper around a model. The rest are for the tasks.
     hflm_options = model_options(task_options.pop("model_args", ""))
     rows = []
     with redirect_stdout(sys.stderr):  # the harness prints as it goes

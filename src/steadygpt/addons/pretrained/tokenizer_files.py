@@ -43,21 +43,22 @@ def open_tokenizer(name: str) -> Tokenizer | None:
 
 
 def tokenizer_of(name: str) -> Tokenizer:
-    """Read a model's tokenizer, with all that the files beside it add."""
-    files = Repository(name, OFFLINE_CHOICES)
+    """Load the tokenizer of a folder or hub name, and apply its `tokenizer_config.json` to it."""
+    files = Repository(name, remedy=OFFLINE_CHOICES)
     path = _main_file(files)
     require_tokenizer_file(path)
     settings = read_settings(files, must_know=False)
     with reading_tokenizer(path):
-        if path.name == "merges.txt":
+        # `definition` becomes the text of a tokenizer.json.
+        if path.name == "merges.txt":  # GPT-2's older form
             model = tokenizers.models.BPE.from_file(str(path.with_name("vocab.json")), str(path))
             definition = byte_level_tokenizer(model).to_str()
-            # As in transformers' GPT-2, which makes end-of-text a special token by this default.
+            # transformers' GPT-2 has this default too. It makes end-of-text a special token.
             settings = {"unk_token": END_OF_TEXT} | settings
         else:
             definition = path.read_bytes().decode("utf-8-sig")
         definition = _with_settings(definition, settings)
-        if "image_token" in named_tokens(settings):  # a text model may have no row for that token
+        if "image_token" in named_tokens(settings):  # a text-only model may lack its embedding
             definition = _without_tokens_past_model(definition, files)
         return Tokenizer(definition)
 
@@ -72,7 +73,7 @@ def _without_tokens_past_model(definition: str, files: Repository) -> str:
         return definition
     spec = json.loads(definition)
     known_tokens = [token for token in spec["added_tokens"] if token["id"] < vocab_size]
-    if known_tokens == spec["added_tokens"]:  # unchanged text keeps its cache key
+    if known_tokens == spec["added_tokens"]:  # return the same text, as cache keys depend on it
         return definition
     return json.dumps(spec | {"added_tokens": known_tokens})
 
@@ -87,9 +88,9 @@ def _main_file(files: Repository) -> Path:
 
 
 def read_settings(files: Repository, must_know: bool) -> Settings:
-    """Read `tokenizer_config.json`, joined with the two files that its older form has beside it.
+    """Read `tokenizer_config.json`. If it is in the older format, merge in its two companion files.
 
-    With `must_know`, refuse to go on if the hub cannot say whether such a file exists.
+    With `must_know`, raise when offline if one of the files may exist but is not cached.
     """
     settings = files.read_json(files.optional_file("tokenizer_config.json", must_know))
     is_older_form = "added_tokens_decoder" not in settings
@@ -120,7 +121,7 @@ def named_tokens(settings: Settings) -> dict[str, Any]:
 def _token_settings(settings: Settings) -> dict[str, Any]:
     """Pick out the settings that state a special token, or a list of them."""
     extra_tokens = settings.get("extra_special_tokens")
-    if isinstance(extra_tokens, dict):  # then each has a name of its own, like "image_token"
+    if isinstance(extra_tokens, dict):  # like {"image_token": ...}, so move them to the top level
         settings = settings | extra_tokens | {"extra_special_tokens": None}
     token_settings = {}
     for name, value in settings.items():
@@ -149,7 +150,7 @@ def _text_of(token: Any) -> Any:
 
 
 def _with_settings(definition: str, settings: Settings) -> str:
-    """Apply the settings to the text of a `tokenizer.json`.
+    """Apply `tokenizer_config.json` to `definition`, the text of a `tokenizer.json`.
 
     If they change nothing, the very same text is returned, since cache keys are made from it.
     """
@@ -166,8 +167,8 @@ def _with_settings(definition: str, settings: Settings) -> str:
         spec["model"] |= {"byte_fallback": True, "fuse_unk": True}
         definition = json.dumps(spec)
     elif byte_level_step and class_name not in _CLASSES_TAKING_IT_AS_SAVED:
-        # Here `add_prefix_space` in the settings overrules tokenizer.json, if it is stated at all.
-        # Unstated, it is None, which equals neither True nor False.
+        # With the other classes, the settings' `add_prefix_space` overrides tokenizer.json's.
+        # If the settings omit it, it is None, which equals neither True nor False.
         opposite_of_saved = not byte_level_step["add_prefix_space"]
         if wants_prefix_space == opposite_of_saved:
             byte_level_step["add_prefix_space"] = wants_prefix_space  # a part of `spec`
@@ -189,7 +190,11 @@ def _byte_level_step(spec: Spec) -> dict[str, Any] | None:
 
 
 def _sentencepiece_steps(has_prefix_space: bool, is_legacy: bool) -> dict[str, Any]:
-    """Return the steps that transformers gives a Llama's tokenizer, which writes a space as ▁."""
+    """Return the parts of a `tokenizer.json` that transformers' LlamaTokenizer replaces.
+
+    They encode a space as ▁. With `has_prefix_space`, encoding also puts one before the text, and
+    decoding strips it again. `is_legacy` is the `legacy` flag of `tokenizer_config.json`.
+    """
     if not has_prefix_space:
         prepend_scheme = "never"
     elif is_legacy:
@@ -216,7 +221,7 @@ def _sentencepiece_steps(has_prefix_space: bool, is_legacy: bool) -> dict[str, A
 
 
 def _tokens_to_add(spec: Spec, settings: Settings) -> list[dict[str, Any]]:
-    """List the stated tokens that `tokenizer.json` lacks, or has with other options.
+    """List the settings' tokens that `spec`, a parsed tokenizer.json, lacks or defines differently.
 
     They come in the order of their ids, since each new one gets the next free id. Each is a dict of
     arguments for `tokenizers.AddedToken`, like {"content": "<s>", "special": True}.

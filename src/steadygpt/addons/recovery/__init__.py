@@ -97,7 +97,7 @@ def _needs_callback(start: "Start", is_enabled: bool) -> bool:
 
 
 def _callback_of(run: "Run") -> "Recovery | None":
-    """Find the run's callback, without importing it for a run that has none."""
+    """Return the run's `Recovery` callback. If it has none, skip the import and return None."""
     if not _needs_callback(run.start, run.settings["recovery"]["enabled"]):
         return None
     from steadygpt.addons.recovery.callback import Recovery

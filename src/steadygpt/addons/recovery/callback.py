@@ -45,7 +45,7 @@ from steadygpt.training.state import state_of
 from steadygpt.training.text.on_disk import tokenizer_of
 
 STEPS_IN_THE_BEST = 16  # the best loss is a mean over this many steps, so that no luck sets it
-# Very even figures have a tiny deviation, so a spike must also be this many times their mean.
+# Steady values have a tiny deviation, so a spike must also be this many times their mean.
 LEAST_LOSS_FACTOR = 1.1
 LEAST_GRADIENT_FACTOR = 3.0
 
@@ -81,7 +81,7 @@ class Recovery(Callback):
         """
         if self.settings.enabled and not run.callback(LastCheckpoint):
             raise UserError("recovery needs checkpoints. Leave trainer.enable_checkpointing on.")
-        self._starts_branch = run.start.is_branch
+        self._starts_branch = run.start.is_branch  # a new run from another run's checkpoint
         stored = run.checkpoint.extras.get("recovery", {}) if run.checkpoint else {}
         self.events = [Event(**event) for event in stored.get("events", ())]
 
@@ -103,7 +103,7 @@ class Recovery(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Store the events, and the figures that the next decisions will follow from."""
+        """Store the events and the recent losses, so that a resumed run judges steps alike."""
         checkpoint.setdefault(OUR_KEY, {})["recovery"] = {
             "events": [asdict(event) for event in self.events],
             "recent": [tuple(figures) for figures in self._recent],
@@ -115,9 +115,9 @@ class Recovery(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Restore the recent figures, on a resume or on going back to `good.ckpt`.
+        """Restore the recent losses and gradient norms, on a resume or a rollback to `good.ckpt`.
 
-        On going back, the events in memory are kept, since the checkpoint lacks the latest of them.
+        A rollback keeps the events in memory, since the checkpoint lacks the latest of them.
         """
         if not loop.is_resuming(trainer):
             return
@@ -126,10 +126,10 @@ class Recovery(Callback):
         self._recent.extend(_Figures(*figures) for figures in stored.get("recent", ()))
         self._best_loss = stored.get("best", math.inf)
         self._steps_far_above_best = stored.get("bad_steps", 0)
-        if self._windows_to_skip is None:  # an ordinary resume
+        if self._windows_to_skip is None:  # only `go_back` sets it, so this is an ordinary resume
             self.events = [Event(**event) for event in stored.get("events", ())]
             self._has_updated = stored.get("has_updated", True)
-        else:  # `go_back` has chosen this checkpoint, and the data since then is to be skipped
+        else:  # a rollback: skip the training sequences ("windows") that led up to the blow-up
             require(trainer, Steps).skipped_windows = self._windows_to_skip
             self._windows_to_skip = None
             self._has_updated = False
@@ -152,7 +152,7 @@ class Recovery(Callback):
             before_update(optimizer, lambda: self._judge_step(trainer))
         if self.lr_scale != 1:
             _scale_rates(optimizer, self.lr_scale)
-            # With fp16's loss scaler, the rate is logged before `_scale_rates` has lowered it.
+            # Under fp16, the logger reads the rate before it is scaled, so it needs the factor too.
             if loss_scaler(trainer):
                 self._step_logger.lr_scale = self.lr_scale
 
@@ -161,13 +161,13 @@ class Recovery(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        """Save `good.ckpt` at the start and after each good validation, and keep this batch.
+        """Save `good.ckpt`, the rollback point, at the start and after each good validation.
 
-        `_record` writes out the batches' text if this step turns out to be a spike or a blow-up.
+        Also collect this step's batches, whose text is written out if the step goes wrong.
         """
         if not self.settings.enabled:
             return
-        if self._steps.begins_step:
+        if self._steps.begins_step:  # the first of the batches that one update accumulates
             self._step_batches = []
             if not self._has_good_checkpoint or self._has_just_validated_well(trainer):
                 # `good.ckpt` is a copy of a `last.ckpt` that is saved just now.
@@ -178,10 +178,10 @@ class Recovery(Callback):
         self._step_batches.append(batch)
 
     def _has_just_validated_well(self, trainer: Trainer) -> bool:
-        """Tell whether these weights were validated, with a loss that is not far above the best.
+        """Tell whether this step was validated, with a loss within `margin` of the best so far.
 
-        `good.ckpt` is renewed only then. Validations come at fixed steps, unlike saves by the clock
-        or on a signal, so a repeated run goes back to the same step.
+        `good.ckpt` is renewed only then. Validations come at fixed steps, unlike timed saves, so
+        a rollback is reproducible.
         """
         step = trainer.global_step
         # Weights whose training loss is far above its best are not good, however they validate.
@@ -206,13 +206,13 @@ class Recovery(Callback):
     def _judge_step(self, trainer: Trainer) -> None:
         """Skip the coming update if it is a spike, and raise once the loss has stayed too high.
 
-        This runs between the backward pass and the optimizer's step. It also keeps the recent
-        figures and the best loss, against which later steps are judged.
+        This runs between the backward pass and the optimizer's step. It also tracks the recent
+        losses and gradient norms and the best loss, against which later steps are judged.
         """
         metrics = self._step_logger.metrics_before_update(trainer)
         if metrics is None:  # `training_step` has returned no loss
             return
-        figures = _Figures(metrics.trained_loss, metrics.grad_norm)
+        figures = _Figures(metrics.trained_loss, metrics.grad_norm)  # the backpropagated loss
 
         is_far_above = figures.loss > self._best_loss + self.settings.margin
         if is_far_above:
@@ -241,7 +241,7 @@ class Recovery(Callback):
             self._best_loss = min(self._best_loss, mean_loss)
 
     def _describe_spike(self, figures: _Figures) -> str | None:
-        """Say whether the loss or the gradient norm lies far above its recent values.
+        """Return a message if this step's loss or gradient norm lies far above its recent values.
 
         None means no spike, or too few recent steps to tell.
         """
@@ -255,9 +255,9 @@ class Recovery(Callback):
         for column, (name, least_factor) in enumerate(kinds):
             mean = means[column]
             limit_by_deviation = mean + self.settings.deviations * deviations[column]
-            limit_by_factor = least_factor * mean  # for even values, whose deviation is tiny
+            limit_by_factor = least_factor * mean  # a floor, in case the deviation is tiny
             limit = max(limit_by_deviation, limit_by_factor)
-            if limit < figures[column] < math.inf:  # an infinite one is a blow-up
+            if limit < figures[column] < math.inf:  # infinity is no spike, but causes a rollback
                 return f"the {name} is {figures[column]:.3g}, and has lately been {mean:.3g}"
         return None
 
@@ -267,12 +267,12 @@ class Recovery(Callback):
         """Return `good.ckpt` to resume from, with the batches since then marked to be skipped.
 
         The run calls this when it diverges. Without recovery or a `good.ckpt`, the blow-up is
-        raised again. After too many tries at one trouble, this gives up with an error.
+        raised again. After `max_tries` rollbacks to one checkpoint, this gives up with an error.
         """
         if not self.settings.enabled:
             raise blow_up
         store_of(trainer.strategy).wait()  # for a save that is still being written
-        if not distributed.from_first(self.folder.good.exists):
+        if not distributed.from_first(self.folder.good.exists):  # rank 0 answers for all ranks
             raise blow_up
         good = read_checkpoint(self.folder.good)
         step, reason = _repeatable_step_and_reason(blow_up)
@@ -335,10 +335,10 @@ class Recovery(Callback):
 
 
 def _repeatable_step_and_reason(blow_up: Diverged) -> tuple[int, str]:
-    """Return a blow-up's step and reason, the same whichever check happened to find it.
+    """Return the step and reason of a divergence, the same whichever check happened to find it.
 
-    Non-finite weights are found by a save at step N, or else by the loss at step N + 1. Saves
-    depend on the clock, so both cases are reported as N + 1, and the run skips the same data.
+    Non-finite weights are found by a checkpoint save at step N, or else by the loss at step N + 1.
+    Saves depend on the clock, so both are reported as N + 1, and a rerun skips the same data.
     """
     is_non_finite_loss_or_weights = blow_up.is_non_finite and blow_up.what in ("loss", "weights")
     if not is_non_finite_loss_or_weights:

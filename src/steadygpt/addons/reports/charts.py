@@ -93,10 +93,10 @@ def color_of(index: int, count: int) -> str:
 
 
 def cropped_range(series: list[list[float]]) -> tuple[float, float] | None:
-    """Return a range for the y axis if a loss has blown up, so that it does not flatten the rest.
+    """Return a y range that cuts off a diverged loss, which would flatten the other curves.
 
-    The range ends a little above the value at which the series usually begin. None means that no
-    value is far above that, so the axis can show them all.
+    The top is a little above the median of the curves' first values. None means that no value is
+    far above that, so the axis can show them all.
     """
     series = [values for values in series if values]
     if not series:
@@ -111,7 +111,7 @@ def cropped_range(series: list[list[float]]) -> tuple[float, float] | None:
 
 
 def line_of(run: History, tag: str, label: str, color: str, style: Style = "plain") -> Line:
-    """Make a line of the curve that a run has logged under `tag`. It is empty if there is none."""
+    """Make a line of the metric `tag`, like "val_loss". It is empty if the run never logged it."""
     curve = _thinned(run.logged.curves.get(tag, {}))
     if len(curve) == 1 and style == "plain":  # a line through one point cannot be seen
         style = "dots"
@@ -194,7 +194,7 @@ def _loss_chart(runs: list[History], x_title: Literal["step", "tokens"]) -> Char
 
 
 def _source_loss_lines(run: History) -> list[Line]:
-    """Make a dashed line of the validation loss on each text, for a run that mixes several."""
+    """Make a dashed line of the validation loss on each data source, if the run mixes several."""
     tags = [tag for tag in run.logged.curves if tag.startswith(BY_SOURCE)]
     lines = []
     for index, tag in enumerate(tags, start=1):  # colour 0 is taken by the run's overall loss
@@ -204,7 +204,7 @@ def _source_loss_lines(run: History) -> list[Line]:
 
 
 def _gradient_norm_chart(runs: list[History]) -> Chart:
-    """Chart each run's gradient norm, with a level line where its clipping begins."""
+    """Chart each run's gradient norm, with a horizontal line at its clipping threshold."""
     chart = Chart("step", "gradient norm, before clipping")
     for index, run in enumerate(runs):
         color = color_of(index, len(runs))
