@@ -59,20 +59,21 @@ class TextSettings(ReadingSettings):
 
     @cached_property
     def wants_examples(self) -> bool | None:
-        """Whether the user has asked to read records as examples (True) or as plain text (False).
+        """Whether the user wants records read as examples, like chats (True), or as plain text.
 
-        None means that they have not said, so each record's fields decide. The setting belongs to
-        the add-on that reads examples, like `data.chats`, so without that add-on this is None too.
+        None means that they have not said, so each record's fields decide. The setting
+        (`data.chats`) belongs to an add-on, so without that add-on this is None too.
         """
         addon = next(iter(seams.addons_with(BringsExamples)), None)
         return None if addon is None else addon.wants_examples(self)
 
     def takes_as_example(self, fields: Collection[str]) -> bool:
-        """Tell whether a record with these fields is read as an example, and not as plain text."""
+        """Tell whether a record with these fields is read as an example, like a chat."""
         is_wanted = self.wants_examples
-        if is_wanted is None:  # then a record that has a field of text is plain text
+        if is_wanted is None:  # not set: prefer plain text if a text field is chosen or present
             has_text = self.is_field_stated or self.text_field in fields
             is_wanted = not has_text
+        # An example needs a known combination of fields, like "prompt" and "completion".
         return is_wanted and has_form(fields, self.example_forms)
 
     def for_cache_key(self) -> dict[str, Any]:
@@ -81,11 +82,11 @@ class TextSettings(ReadingSettings):
         The paths are only counted, since the cache knows a source by its content and not by its
         name.
         """
-        # Start from the defaults of the chat add-on's settings, so that a key stays the same
-        # whether or not that add-on is installed.
+        # `IN_CACHE_KEYS` has the defaults of the chat add-on's settings. With them, a key is the
+        # same whether or not that add-on is installed.
         values: dict[str, Any] = IN_CACHE_KEYS | asdict(self)
         del values["example_forms"]  # `IN_CACHE_KEYS` has them, as `chat_forms`
-        del values["reads_nested_text"]  # the key also names the reader, which decides this
+        del values["reads_nested_text"]  # implied by the reader's version, also in the key
         for name in ("paths", "val_paths", "test_paths"):
             values[name] = len(values[name])
         return values
@@ -101,7 +102,7 @@ class TextSettings(ReadingSettings):
         return Fraction(str(val)), Fraction(str(test))
 
     def format_of(self, source: int) -> Format:
-        """Return the stated format of the source with this place in `all_paths`."""
+        """Return the stated format of the source at this index of `all_paths`."""
         if len(self.formats) == 1:  # one format for all sources
             return self.formats[0]
         return self.formats[source]

@@ -43,19 +43,20 @@ def choose_documents(
     settings: TextSettings,
     must_hold: bool = False,
 ) -> ByDocument:
-    """Fill each held-out part as near to its share of the text as whole groups come.
+    """Choose hash buckets of documents for validation and test, near their shares of the text.
 
-    `leaders` has each group's leader and number of members. With `must_hold`, a part for which
-    every bucket is too large gets a small one anyway. This also sets the split's notices.
+    `leaders` has the first document of each group that must stay together, and the group's size.
+    With `must_hold`, a part for which every bucket is too large gets a small one anyway. This also
+    sets the split's notices for the user.
     """
     sizes, total_size = _measure(leaders, split.spool.has_examples)
     shares = split.held_out_shares(settings)
     used_buckets = np.flatnonzero(sizes).tolist()
     smallest_first = sorted(used_buckets, key=sizes.__getitem__)
 
-    # Keep the largest bucket for training, so that training is never empty. If some documents are
-    # bound to training anyway, keep that bucket only if another is left for each held-out part.
-    some_must_train = sizes.sum() < total_size  # such documents count in the total alone
+    # Keep the largest bucket for training, so that training is never empty. If some documents can
+    # never be held out, training has those, so keep it only if each held-out part can get another.
+    some_must_train = sizes.sum() < total_size  # such documents are in no bucket's size
     buckets_to_leave = len(shares) if some_must_train else 0
     if len(smallest_first) > buckets_to_leave:
         largest = max(smallest_first, key=sizes.__getitem__)
@@ -66,7 +67,7 @@ def choose_documents(
     while parts_to_fill:
         part = parts_to_fill.pop()  # test before validation
         free = [bucket for bucket in smallest_first if bucket not in held_out]
-        candidates = free[len(parts_to_fill) :]  # the smallest are saved for the later parts
+        candidates = free[len(parts_to_fill) :]  # save one small bucket for each later part
         in_random_order = sorted(candidates, reverse=True)  # a bucket's number is a hash
         chosen = _fill(in_random_order, sizes, target_size=shares[part] * total_size)
         if must_hold and not chosen:
@@ -78,7 +79,7 @@ def choose_documents(
 
 
 def _measure(leaders: Iterable[tuple[Document, int]], has_examples: bool) -> tuple[_Sizes, int]:
-    """Return the size of each bucket, and the size of all the text.
+    """Return the size of the documents in each hash bucket, and the size of all the text.
 
     Sizes are in characters. But examples, like chats, count 1 each, since training cuts a long
     example to the context length. `leaders` has each group's first document and its member count.
@@ -144,11 +145,11 @@ def _notices(
 def hold_out_something(
     splits: list[SplitSource], rules: list[Rule], settings: TextSettings, links: Links
 ) -> None:
-    """Make sure that no held-out part stays empty because all groups are too large for it.
+    """Make sure that validation and test do not stay empty because all documents are too large.
 
-    While a part is empty, the sources choose their documents again, this time accepting a group
-    that is too large. The source with the most documents goes first. `rules` has the rule of each
-    of `splits`, and is changed in place.
+    While one is empty, the sources choose their documents again, this time accepting more text than
+    was asked for. The source with the most documents goes first. `rules[i]` says how `splits[i]` is
+    divided, and is replaced in place.
     """
     sources = [source for source, split in enumerate(splits) if split.method == "documents"]
     sources.sort(key=lambda source: splits[source].spool.documents, reverse=True)

@@ -99,6 +99,7 @@ def _held_out_windows(splits: list[SplitSource], stride: int) -> Hashes:
     hashes = [np.empty(0, np.uint64)]
     for split in splits:
         for part in HELD_OUT:
+            # Blocks overlap by more than a window, as white space makes its real text longer.
             for _, block in _blocks(split, part, carry_bytes=2 * WINDOW):
                 # A slice without `copy` would keep the hashes of all other windows in memory.
                 hashes.append(_window_hashes(block)[::stride].copy())
@@ -156,14 +157,14 @@ class _Search:
     def _copied_runs(self, window_starts: Indices, is_rare: NDArray[np.bool_]) -> list[Span]:
         """Join neighbouring matches into runs, and return the spans of the runs that are copies.
 
-        A match is a training window that is also held out. `window_starts` has the sorted start of
-        each match, and `is_rare` is false for a match that is frequent enough to be boilerplate.
+        A match is `WINDOW` bytes of training text that are also held out. `window_starts` has their
+        sorted starts, and `is_rare` is false for one that is frequent enough to be boilerplate.
         A run is a copy if its rare matches cover `SHORTEST_COPY` bytes, or if it is too long to be
         boilerplate.
         """
         if len(window_starts) < 2:  # one window is shorter than any copy
             return []
-        # Within a copy, matches are at most a stride apart. So a wider gap begins a new run.
+        # Held-out text is sampled every `_stride` bytes, so a wider gap begins a new run.
         far_before_first = -self._stride - 1  # makes the first match begin a run
         gap_before = np.diff(window_starts, prepend=far_before_first)
         begins_run = gap_before > self._stride
@@ -182,7 +183,7 @@ class _Search:
 
 
 def _blocks(split: SplitSource, part: Part, carry_bytes: int) -> Iterator[tuple[int, bytes]]:
-    """Yield the part's text in blocks, each with its offset in the part's spans end to end.
+    """Yield the text of a part (train, val or test) in blocks, each with its offset in that text.
 
     A block begins with the last `carry_bytes` of the one before, so that a passage at their border
     is whole in one of them.

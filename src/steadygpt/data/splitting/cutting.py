@@ -15,9 +15,9 @@ _NO_MORE_COPIES = (1 << 62, 1 << 62)  # a span beyond any text
 
 
 def cut_out_of_training(split: SplitSource, copies: Iterator[Span], kind: str) -> None:
-    """Take the copies out of training, and note their size. `kind` is `lines` or `passages`.
+    """Cut copies of held-out text out of a source's training text, and tell the user how much.
 
-    The copies come in order, and their offsets count the bytes of the training spans, end to end.
+    `copies` are sorted byte spans in that text. `kind` is the message's word: lines or passages.
     """
     bytes_before = split.sizes["train"]
     split.keep("train", _training_without(split, copies))
@@ -32,8 +32,8 @@ def cut_out_of_training(split: SplitSource, copies: Iterator[Span], kind: str) -
 def _training_without(split: SplitSource, copies: Iterator[Span]) -> Iterator[list[Span]]:
     """Yield the spans that are left of each training document once the copies are cut out.
 
-    The spans are offsets in the spool's file. The copies are sorted offsets in the training text,
-    which is all the spans laid end to end. A document with nothing left is counted as dropped.
+    The spans are offsets in the spool, the scratch file with all of the source's text. The copies
+    are sorted offsets in the training text alone. A document with nothing left counts as dropped.
     """
     spool = split.spool
     span_end_in_text = 0
@@ -65,6 +65,6 @@ def _training_without(split: SplitSource, copies: Iterator[Span]) -> Iterator[li
 
 
 def _is_blank_scrap(spool: Spool, span: Span) -> bool:
-    """Tell whether a span is short and only white space, as is often left between two copies."""
+    """Tell whether a span is up to `WINDOW` bytes of white space, like the gap between two cuts."""
     start, end = span
     return end - start <= WINDOW and not spool.bytes_at(start, end - start).strip()

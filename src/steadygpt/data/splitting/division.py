@@ -58,20 +58,21 @@ class Division:
     def parts_to_split(self, parts_with_text: Collection[Part]) -> list[Part]:
         """Return the parts that the training files are divided between.
 
-        These are training, and the parts that have no text of their own, here or elsewhere.
+        These are training, and each held-out part whose text comes ready-made neither from this
+        source (`parts_with_text`) nor from another (`self.elsewhere`).
         """
         given_parts = {*parts_with_text, *self.elsewhere}
         return [part for part in PARTS if part == "train" or part not in given_parts]
 
     @property
     def left_out(self) -> dict[Path, str]:
-        """The files that are named for a set which another source gives, each with that reason."""
+        """The skipped files, each with its reason, like `test.txt` if `data.test_path` is set."""
         return {
             file: left_out_for(part) for file, part in self.named.items() if part in self.stated
         }
 
     def notes(self, parts_with_text: Collection[Part]) -> list[str]:
-        """Return notices on the files whose names speak of a set, and on what became of them.
+        """Return notices on how the files with names like `test.txt` are used.
 
         `parts_with_text` are the parts for which this source has text of their own.
         """
@@ -80,10 +81,11 @@ class Division:
             files_by_use.setdefault(reason, []).append(file)
         why = "as its dataset has it" if self.source.declared_sets else "by its name"
         for part in HELD_OUT:
+            # `only` marks a source of `data.val_path` or `data.test_path`, which needs no notice.
             if part in parts_with_text and not self.only:
                 files_by_use[f"the {SET_NAMES[part]} set, {why}"] = list(self.files(part))
         not_held_out = "read like the other files, and not held out by its name"
-        files_by_use[not_held_out] = list(self.despite_names)
+        files_by_use[not_held_out] = list(self.despite_names)  # like `Turing test.txt`
 
         notes = []
         for use, files in files_by_use.items():
@@ -113,11 +115,11 @@ def divide(
     stated = frozenset(part for part in settings.part_of_each_source if part)
 
     divisions = []
-    given_parts = set(stated)  # the parts that some source gives whole
+    given_parts = set(stated)  # grows by the parts of sources that are wholly held out
     for source, guesses in zip(training, _guess_by_names(training), strict=True):
         named = _held_out_files(source, guesses, stated_files)
         # Names like `Turing test.txt` only hint at a held-out set. Such files are trained on,
-        # unless `refuse_doubt` asks the user to decide.
+        # unless `data.split` is unset and `refuse_doubt` asks the user to decide.
         unsettled = {
             file: guess
             for file, guess in guesses.items()

@@ -51,7 +51,10 @@ def key_of_example(example: Example) -> bytes:
 def keyed_documents(
     spool: Spool, example_key: Callable[[Example], bytes] = key_of_example
 ) -> Iterator[tuple[Document, bytes]]:
-    """Yield each stored document of a source with its key. `example_key` gives an example's."""
+    """Yield each stored document of a source with its key, a digest that equal texts share.
+
+    `example_key` computes the key of a document that is an example, like a chat.
+    """
     with spool.open() as file:
         for document in spool.index():
             file.seek(document.start)

@@ -45,9 +45,10 @@ FROM documents AS member CROSS JOIN groups USING (key);
 
 
 def find_links(splits: list[SplitSource], database: sqlite3.Connection, held_out_sets: int) -> None:
-    """Fill the table `links`: give each document a key, and link those that share one.
+    """Fill the table `links`, which ties equal documents or related chats to the first of them.
 
-    `held_out_sets` is the number of sets to split off, for which the linker must leave enough.
+    `held_out_sets` is the number of sets to split off (validation, test). Enough chats must stay
+    free to be held out for each.
     """
     database.executescript(_TABLES)
     if any(split.spool.has_examples for split in splits):
@@ -64,12 +65,12 @@ def _add_with_linked_examples(
 
     Documents that share a key end up on the same side of the split.
     """
-    linker = example_kind().linker(database)
+    linker = example_kind().linker(database)  # the chat add-on's finder of related examples
     _add_documents(splits, database, linker.add)  # `add` notes an example, and returns its key
 
     most_parts = max(len(split.parts) for split in splits)
     # Each part that a source is divided between needs a distinct prompt of its own.
-    has_too_few_prompts = 0 < linker.distinct < most_parts
+    has_too_few_prompts = 0 < linker.distinct < most_parts  # 0 if it was given no example
     if has_too_few_prompts:
         # If every prompt is "Write a poem.", grouping by prompt leaves nothing to hold out. Start
         # again, and group only the examples whose whole text is equal.

@@ -38,7 +38,10 @@ class Links:
     def __init__(
         self, splits: list[SplitSource], database: sqlite3.Connection, held_out_sets: int
     ) -> None:
-        """Find the groups. `held_out_sets` is the number of sets that are to be split off."""
+        """Find the groups of documents that must land in the same set, like equal ones.
+
+        `held_out_sets` is the number of sets to split off (validation, test).
+        """
         self._splits = splits
         self._database = database
         database.execute(_LINKS_TABLE)
@@ -51,9 +54,9 @@ class Links:
             find_links(splits, database, held_out_sets)
 
     def documents(self, source: int) -> Iterator[tuple[Document, Leader | None]]:
-        """Yield each document of the split number `source` with its group's leader.
+        """Yield each document of the source with this index, and the leader that it must follow.
 
-        A document that is in no group comes with None.
+        That is the first of the documents that are equal or related to it, or None if none is.
         """
         query = "SELECT * FROM links WHERE member_source = ? ORDER BY member_start"
         rows = self._database.execute(query, [source])
@@ -70,10 +73,10 @@ class Links:
                 yield document, None
 
     def leaders(self, source: int) -> Iterator[tuple[Document, int]]:
-        """Yield the documents that a split rule places, each with the size of its group.
+        """Yield the first document of each group that must stay together, with the group's size.
 
-        Of a group only the first document is yielded, since the other members go where it goes. A
-        document in no group has the size 1. A document that must train has the size 0.
+        The other members are skipped, since they go to the same set as the first. A document in no
+        group has the size 1. Each document that can never be held out is yielded with the size 0.
         """
         for document, leader in self.documents(source):
             if not leader:

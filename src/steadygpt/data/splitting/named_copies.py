@@ -27,9 +27,9 @@ _LINES_AT_ONCE = 1 << 14
 
 
 def remove_named_documents(splits: list[SplitSource], database: sqlite3.Connection) -> None:
-    """Drop each training document that equals a document of a named held-out set.
+    """Drop each training document that is also in the user's own validation or test files.
 
-    The named test set also loses each document that the named validation set has.
+    `is_named` marks those. The test files also lose each document that the validation files have.
     """
     database.execute("CREATE TABLE named (key BLOB PRIMARY KEY) WITHOUT ROWID")
     validation = [split for split in splits if split.is_named and "val" in split.parts]

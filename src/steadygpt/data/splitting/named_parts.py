@@ -80,10 +80,10 @@ def parts_in(label: str) -> set[Part]:
 
 
 def refuse_doubt(source: Source, guesses: Guesses, stated: Collection[Part]) -> None:
-    """Refuse names that may be sets or titles, and tell the user how to say which.
+    """Refuse a file name that may mean a held-out set or be a mere title, like `Turing test.txt`.
 
-    `stated` are the sets that `data.val_path` and `data.test_path` give. A name that speaks of such
-    a set raises no doubt.
+    `stated` are the sets that `data.val_path` and `data.test_path` give. A name that suggests one
+    of those is not refused.
     """
     doubtful = {
         file: guess.part
@@ -107,8 +107,8 @@ def refuse_doubt(source: Source, guesses: Guesses, stated: Collection[Part]) -> 
 def guess_sets(sources: list[Source]) -> list[Guesses]:
     """Guess for each source which of its files are held out, from their names and folders.
 
-    The sources are read like the names in one folder, as in `[train.txt, test.txt]`. A training
-    file gets no guess.
+    A name is judged by its neighbours, and the sources count as neighbours of each other, as in
+    `[train.txt, test.txt]`. A training file gets no guess.
     """
     routes_by_source = [_routes(source, is_alone=len(sources) == 1) for source in sources]
     all_files: list[Path] = []
@@ -147,7 +147,7 @@ def _guess_every_name(routes: Iterable[Route], is_source_tree: bool) -> dict[Rou
 
     guess_by_route = {}
     for folder, names in names_by_folder.items():
-        is_top = len(folder) < 2  # the sources themselves, or what lies directly in one
+        is_top = len(folder) < 2  # the names are sources, or lie directly in a source's folder
         for name, guess in _Folder(names, is_top, is_source_tree).guesses().items():
             guess_by_route[(*folder, name)] = guess
     return guess_by_route
@@ -181,7 +181,7 @@ def _routes(source: Source, is_alone: bool) -> dict[Path, Route]:
     """Return the names on each file's path, with only the last of the folders that all files share.
 
     `corpus/test/a/1.txt` beside `corpus/test/b/2.txt` gives ("test", "a", "1.txt"). That first name
-    tells sources apart, as in `[corpus/train, corpus/test]`. It is blank for the only source.
+    tells sources apart, as in `[corpus/train, corpus/test]`. If `is_alone`, it is blank.
     """
     full_routes = {file: Path(source.label(file)).parts for file in source.files}
     if not source.is_collection:  # a single file, and not a folder or a glob
@@ -223,8 +223,8 @@ class _Folder:
     """The files and subfolders of one folder, each of which is read beside the others."""
 
     def __init__(self, names: set[str], is_top: bool, is_source_tree: bool) -> None:
-        self.is_top = is_top
-        self.is_source_tree = is_source_tree
+        self.is_top = is_top  # the names are sources, or lie directly in a source's folder
+        self.is_source_tree = is_source_tree  # the corpus is a program's code
         # The name of a code file, a README or a licence never gives a set, so it is left out.
         text_names = [
             name
@@ -235,7 +235,7 @@ class _Folder:
         self.names = [_parse(name, spellings.get(name, name)) for name in text_names]
 
         training = [name for name in self.names if name.part == "train"]
-        self.has_bare_train = any(name.is_bare for name in training)
+        self.has_bare_train = any(name.is_bare for name in training)  # like a mere `train.txt`
         # A name has a twin if its other words are in one of these: `wiki.test.raw` has a train twin
         # in `wiki.train.raw`, and a plain twin in `wiki.raw`.
         self.train_twins = {name.rest for name in training}
@@ -245,11 +245,11 @@ class _Folder:
         self.plain_names_by_suffix = Counter(name.suffix for name in self.names if not name.word)
 
     def guesses(self) -> dict[str, Guess]:
-        """Return a guess for each name that speaks of a set."""
+        """For each name with a word like `test`, guess its set and how sure that is."""
         guesses = {}
         for name in self.names:
             # A program has `test/` and `requirements-dev.txt`, and neither is a set.
-            # Only a twin for training, like `train/` beside `test/`, can make such a name a set.
+            # There a name counts only if it also occurs with `train`, as `train/` beside `test/`.
             is_of_program = self.is_source_tree and name.rest not in self.train_twins
             if name.part and name.part != "train" and not is_of_program:
                 guesses[name.text] = Guess(name.part, self._reading(name))
@@ -261,7 +261,7 @@ class _Folder:
         return guesses
 
     def _reading(self, name: _Name) -> Reading:
-        """Decide whether a name with a held-out word is a set, a title, or may be either.
+        """Decide whether a name means a held-out set, is a title (`acid_test.txt`), or is unclear.
 
         A bare name says nothing but its set, like `test.txt`. A plain name has no word for a set.
         Twins differ only in that word, and `rest` is a name's other words.
@@ -300,7 +300,7 @@ class _Folder:
             return False
 
         # The kind of folder or of file may settle it.
-        if self.is_source_tree:  # only as in code that is sorted into just `train/` and `test/`
+        if self.is_source_tree:  # code must be sorted into just `train/` and `test/` at the top
             return self.is_top and not plain_neighbours
         if name.suffix in _TOKEN_SUFFIXES:
             return True

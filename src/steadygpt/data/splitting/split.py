@@ -62,9 +62,10 @@ class ByOffset:
 def divide_text(
     splits: list[SplitSource], settings: TextSettings, database: sqlite3.Connection
 ) -> None:
-    """Give every document to the parts, and record that in its split.
+    """Divide each source's text between train, val and test, and record that in its `SplitSource`.
 
-    Linked documents go to the same part. `database` is scratch space for finding the links.
+    Equal or related documents go to the same part, and `database` is scratch space for finding
+    them. The training text is then thinned out to `data.max_train_bytes`.
     """
     # Text that the user has named as held out goes to its part whole.
     for split in splits:
@@ -74,7 +75,7 @@ def divide_text(
                 for document in split.spool.index():
                     add(part, [(document.start, document.end)])
 
-    # Each of the others gets a rule.
+    # Each other source gets a rule, which assigns text to parts by offset or by whole documents.
     to_divide = [split for split in splits if not split.is_named]
     held_out_parts: set[Part] = set()
     for split in to_divide:
@@ -111,12 +112,12 @@ def _place_documents(split: SplitSource, source: int, rules: list[Rule], links: 
 
 
 def _like_leader(spool: Spool, document: Document, leader: Leader, rules: list[Rule]) -> Placed:
-    """Give a document to the same parts as its group's leader.
+    """Give a document to the same parts as `leader`, the first one that is equal or related.
 
     If the leader is cut between parts, the document is cut at the same shares of its length.
     """
     whole = [(document.start, document.end)]
-    if leader.source == IN_TRAINING:
+    if leader.source == IN_TRAINING:  # marks a group that can never be held out
         return {"train": whole}
     leader_placed = rules[leader.source].place(leader)
     if len(leader_placed) == 1:  # one part has all of the leader
@@ -144,6 +145,7 @@ def _choose_rule(split: SplitSource, settings: TextSettings, links: Links, sourc
     if not (val_share or test_share) or not spool.documents:
         return ByOffset([0, spool.bytes])  # all the text goes to training
 
+    # `is_one_text` means a single plain text file, which "auto" cuts by position in any case.
     has_many = spool.documents >= MIN_DOCUMENTS_FOR_AUTO and not spool.is_one_text
     wants_documents = settings.split == "documents" or (settings.split == "auto" and has_many)
     if spool.has_examples or wants_documents:  # an example, like a chat, is never cut

@@ -20,7 +20,7 @@ from steadygpt.errors import UserError
 def rows_with_parts(
     file: Path, rows: Records, division: Division, note: Note
 ) -> Iterator[tuple[str, Any, Part]]:
-    """Yield each row's place, the row without the column, and the part that it is in."""
+    """Yield each row's location for messages, the row less its `split` column, and its set."""
     file_part = division.part_of(file)
     for place, row in rows:
         column = _column_in(row)

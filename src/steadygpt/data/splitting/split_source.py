@@ -26,13 +26,16 @@ class SplitSource:
     """A spool, with the spans of it that each part has. These are kept in scratch files."""
 
     def __init__(self, spool: Spool, parts: Collection[Part]) -> None:
-        """Begin with no spans. `parts` are training and any others, or one held-out part."""
+        """Begin with no text assigned. `spool` is the scratch file with one source's text.
+
+        `parts` are the sets to divide it between: train and any others, or only val or only test.
+        """
         self.spool = spool
         self.parts = parts
         self.method = "none"  # or `cut`, `interleaved` or `documents`
         self.notices: list[str] = []
-        self.unlikeness = 0.0  # of a held-out end
-        self.train_share = 1.0  # of the training set, that `sample_training` has left
+        self.unlikeness = 0.0  # how far a held-out end differs from the rest, from 0 to 1
+        self.train_share = 1.0  # the share of the training text that `sample_training` has kept
         self.sizes: dict[Part, int] = {}  # in bytes
         self.counts: dict[Part, int] = {}  # of documents
 

@@ -26,13 +26,13 @@ _UNKNOWN = -1  # in the table of characters
 
 
 def fast_encoder(spec: Spec, plain: Encoder) -> Encoder:
-    """Return the quickest encoder that gives the same ids as `plain`, the library's own."""
+    """Return the quickest encoder that gives the same ids as `plain`, that of `tokenizers`."""
     vocab = spec["model"].get("vocab")
     # The quick encoders cannot match added tokens. End-of-text alone is no obstacle, since the
     # caller has already cut the text at each end-of-text.
     if [token["content"] for token in spec["added_tokens"]] != [END_OF_TEXT]:
         return plain
-    if is_plain_byte_level(spec):
+    if is_plain_byte_level(spec):  # a BPE over bytes that splits words as GPT-2's does
         has_every_byte = all(symbol in vocab for symbol in byte_symbols())
         if has_every_byte and not spec["model"]["merges"]:
             return _byte_encoder(vocab)

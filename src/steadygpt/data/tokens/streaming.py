@@ -51,8 +51,9 @@ def encode_stream(
 ) -> Iterator[tuple[Tokens, int]]:
     """Encode documents into blocks of ids. Yield each block with the bytes read since the last.
 
-    Between documents stand end-of-text and the model's opening tokens. `lose` is called with the
-    number of bytes in each block's text that its ids do not give back, like unknown characters.
+    `pieces` are strings, with None after each document. Documents are separated by end-of-text and
+    any BOS tokens. `lose` is called with the number of bytes in each block's text that decoding
+    would not give back, like unknown characters.
     """
     separator = np.array([tokenizer.end_of_text, *tokenizer.opening], np.uint32)
     bytes_read = 0
@@ -75,7 +76,7 @@ def encode_stream(
         for chunk, ids in zip(batch, encoded, strict=True):
             if chunk.starts_document and not is_first_chunk:
                 id_arrays.append(separator)
-            id_arrays.append(ids[chunk.lead_in_tokens :])
+            id_arrays.append(ids[chunk.lead_in_tokens :])  # skip the overlap with the last chunk
             is_first_chunk = False
         yield np.concatenate(id_arrays).astype(tokenizer.dtype), bytes_read
         bytes_read = 0
@@ -127,7 +128,8 @@ def _chunks(tokenizer: Tokenizer, pieces: Pieces) -> Iterator[_Chunk]:
 def _cut_at_word_end(tokenizer: Tokenizer, text: str) -> _Cut | None:
     """Find the end of a word, soon after `CHUNK_CHARS`, that no token reaches across.
 
-    Return None if no such end is among the few that are tried.
+    Each try encodes `MARGIN` characters on both sides. Those before the cut are the lead-in, which
+    the next chunk repeats as context. Return None if the few tries all fail.
     """
     search_end = min(len(text), BATCH_CHARS) - MARGIN
     for pattern in (_WORD_END, _LETTERS_END):
