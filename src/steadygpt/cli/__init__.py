@@ -34,12 +34,13 @@ def main() -> None:
     command = arguments[0] if arguments else None
     status = None
     if command == "fit":
-        # Count Python's own start too. It never waits, so its CPU time is its duration.
+        # Count Python's start-up in the run's time. It is CPU-bound, so CPU time measures it.
         stopwatch.start(time.process_time())
     _let_streams_take_any_text()
     if command == "fit":
-        terminal.lose_output_for_good()  # a closed terminal must not end the run
-        # If Python was started with other arguments, then another program has called `main`.
+        terminal.lose_output_for_good()  # ignore failed prints, as to a closed terminal
+        # If Python was started with other arguments, then another program has called `main`, and
+        # that program's exit must not be cut short.
         is_own_process = sys.orig_argv[-len(arguments) :] == arguments
         if is_own_process:
             # After a success, skip the half second that Python takes to free torch. The lambda
@@ -91,7 +92,7 @@ def run(arguments: list[str]) -> int:
     if os.environ.get(OUTCOME_FILE) and not is_silent:  # `steadygpt.run` has started this process
         from steadygpt.cli.own_process import hand_over
 
-        hand_over(result, message, status)
+        hand_over(result, message, status)  # in a file, which that parent process reads
     elif message:
         print(f"error: {message}", file=sys.stderr)
     return status
@@ -109,12 +110,12 @@ def _help() -> str:
 
 def _is_reported_by_another_process(error: SteadyError) -> bool:
     """Tell whether another process of the job prints this error, so that this one need not."""
-    if ranks.is_first_on_machine():  # the process that does the printing
+    if ranks.is_first_on_machine():  # each machine has one process that prints errors
         return False
     # Under torchrun or SLURM, where no steadygpt process is the parent, every process parses the
     # command, and so raises the same `UserError`.
     is_mistake_of_all = isinstance(error, UserError) and not ranks.parent()
-    is_raised_in_all = error.agreed
+    is_raised_in_all = error.agreed  # set where all processes raise it together
     follows_from_other_failure = isinstance(error, PeerLost)
     return is_mistake_of_all or is_raised_in_all or follows_from_other_failure
 

@@ -43,7 +43,7 @@ def call_with_arguments(
     values = {key: value for key, value in parsed.items() if value is not None}
     if has_limits:
         check_limits("--", values)  # a message puts "--" before the name
-    note_repeats(arguments, ["--text"])  # warns that only the last one counts
+    note_repeats(arguments, ["--text"])  # warns that `evaluate` reads only the last one
     # A parameter that is a dataclass was parsed as one flag for each field. Build it from those.
     for parameter, hint in get_type_hints(function).items():
         if _is_dataclass_type(hint):

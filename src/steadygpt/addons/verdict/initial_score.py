@@ -1,6 +1,6 @@
 """The validation score of the model that a fine-tune starts from.
 
-The verdict compares it with the score after tuning. A window is one sequence that is scored.
+The verdict compares it with the score after tuning.
 """
 
 import math
@@ -35,7 +35,7 @@ class InitialScore(Callback):
         # A module for preference pairs logs its starting model's loss itself, in each validation.
         if not is_gpt_module(pl_module) or getattr(pl_module, "takes_pairs", False):
             return
-        text = text_of(trainer)
+        text = text_of(trainer)  # None with the user's own data module
         dataset = getattr(trainer.val_dataloaders, "dataset", None)
         is_resumed = trainer.global_step > 0
         if is_resumed or not text or not isinstance(dataset, ScoringWindows):
@@ -44,7 +44,8 @@ class InitialScore(Callback):
         if byte_count and math.isfinite(nats):
             self.score = {
                 "bits_per_byte": nats / byte_count / math.log(2),
-                "windows": scored_windows(trainer, text),  # which a resumed run may change
+                # The number of sequences scored. If a resume changes it, the scores don't compare.
+                "windows": scored_windows(trainer, text),
             }
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:

@@ -2,8 +2,7 @@
 
 The verdict holds the model's best validation against a baseline, which is an n-gram model of the
 same text. It also says how much training text the model recites, and how much held-out text it had
-seen. A base is the model that a fine-tune began from. A launch is one start of the command, of
-which a resumed run has several. A window is one scored sequence.
+seen. A base is the model that a fine-tune began from.
 """
 
 import math
@@ -49,7 +48,7 @@ class Outcome:
     latest: dict[str, float]  # the scores of its last one
     initial: dict[str, Any]  # a fine-tune's score before it began
     has_best_checkpoint: bool
-    launches: list[Launch]
+    launches: list[Launch]  # one for each time that the run was started or resumed
     checkpoint: "Checkpoint | None" = None  # the model of a run that ended in an earlier launch
 
 
@@ -96,14 +95,14 @@ def record_verdict(folder: RunFolder, verdict: Verdict) -> None:
 
 
 def judge(run: "Run", outcome: Outcome) -> Verdict:
-    """Measure the model of a run that has ended.
+    """Measure the model of a run that has ended, and advise what to do next.
 
     Every process must call this, since under FSDP each has only a part of the weights. Only the
     first process's verdict is whole. `verdict.left_out` gets the reason for each missing part.
     """
     verdict = Verdict(bits_per_byte=outcome.best.get("val_bits_per_byte"))
     text = text_of(run.trainer)
-    if not text:
+    if not text:  # the user's own data module. Each reason is printed after "..., since".
         verdict.left_out["all"] = "it needs text or chats from TextDataModule"
         verdict.left_out["recitation"] = "that needs them too"
     else:
@@ -125,7 +124,7 @@ def _leaving_out_on_failure(verdict: Verdict, part: str) -> Iterator[None]:
 
 
 def _add_recitation(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Outcome) -> None:
-    """Check how much of its training text the run's model recites."""
+    """Add to the verdict how much training text the run's model reproduces word for word."""
     # A run that has just trained has its module in memory. A run that ended earlier has only its
     # checkpoint, from which a model can be built only if the network is steadygpt's own (stock).
     if outcome.checkpoint and outcome.checkpoint.is_stock:
@@ -135,7 +134,7 @@ def _add_recitation(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Out
         model.context_length = text.context_length
     elif not outcome.checkpoint and hasattr(run.module, "language_model"):
         model = run.module.language_model()
-    else:
+    else:  # `steadygpt export --network` can still do this check
         verdict.left_out["recitation"] = "that needs the model's class. Give it to export"
         return
     trained_tokens = outcome.step * run.state.tokens_per_step(outcome.step)
@@ -161,8 +160,8 @@ def _add_comparisons(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Ou
     allowed_seconds = allowance(run_seconds)
     deadline = time.perf_counter() + allowed_seconds
 
-    # A resume may have turned validation off, so that it scores no windows. The earlier
-    # validations are then taken to have scored all.
+    # A window is one validation sequence. If a resume has turned validation off, none is scored
+    # now, so assume that the earlier validations scored them all.
     all_windows = len(text.scoring_windows("val"))
     windows = scored_windows(run.trainer, text) or all_windows
     verdict.scored_share = windows / all_windows
@@ -174,7 +173,7 @@ def _add_comparisons(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Ou
         search_seconds = allowed_seconds / 3  # the rest is for the baseline
         with _leaving_out_on_failure(verdict, "base"):
             add_seen_by_base(verdict, run, text, search_seconds)
-    else:  # from scratch, there is no base that could have seen any text
+    else:  # trained from scratch, so no base model can have seen or memorized any text
         verdict.seen_by_base = 0.0
         verdict.base_recites = False
 
@@ -197,13 +196,16 @@ def _add_comparisons(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Ou
 
 
 def allowance(run_seconds: float) -> float:
-    """Return the seconds that the baseline and the search of a base's text may take together."""
-    counted_seconds = max(run_seconds, SHORTEST_RUN)  # even the shortest run had to start
+    """Return the seconds that the verdict's slow measurements may take after a run this long.
+
+    Those are fitting the n-gram baseline, and searching a base model's training text.
+    """
+    counted_seconds = max(run_seconds, SHORTEST_RUN)  # so that a tiny run still gets some time
     return min(TIME_SHARE * counted_seconds, MOST_SECONDS)
 
 
 def scored_windows(trainer: Trainer, text: TextOnDisk) -> int:
-    """Return how many windows a validation scores, from the start of the held-out text."""
+    """Return how many sequences (windows) a validation scores, given `limit_val_batches`."""
     windows = len(text.scoring_windows("val"))
     windows_per_batch = batch_size_of(trainer) * trainer.world_size
     batches = trainer.limit_val_batches

@@ -49,9 +49,9 @@ def lineage_of(model: StoredModel) -> Lineage:
 
 
 def in_current_form(stored: dict[str, Any]) -> Lineage:
-    """Return a stored lineage in today's form.
+    """Upgrade a stored lineage, the record of what a model was trained on, to the current format.
 
-    One from an earlier release, or the empty one of a downloaded model, counts as partly unknown.
+    One from an earlier release, or the empty one of a downloaded model, gets `has_unknown_text`.
     """
     is_current = "has_unknown_text" in stored
     if is_current:
@@ -65,11 +65,14 @@ def in_current_form(stored: dict[str, Any]) -> Lineage:
 
 
 def _lineage_with(model: StoredModel, verdict: Verdict) -> Lineage:
-    """Add the model's own training, and the verdict on it, to the lineage that it started from."""
+    """Return the training history (lineage) of the model's base, with its own training added.
+
+    `verdict` tells whether the model itself recites, that is, writes training text word for word.
+    """
     base = _inherited_lineage(model)
     if not isinstance(model, Checkpoint):  # an export's stored lineage includes its own training
-        return {"recitation": ""} | base
-    training_set = _training_set_of(model)
+        return {"recitation": ""} | base  # "" if it has no sentence on a check for reciting
+    training_set = _training_set_of(model)  # a hash, or None if the text is unknown
     training_sets = base["training_sets"]
     if training_set:
         training_sets = [training_set, *training_sets]
@@ -100,10 +103,10 @@ def _training_set_of(model: StoredModel) -> str | None:
 
 
 def _inherited_lineage(model: StoredModel) -> Lineage:
-    """Return the lineage that a run began with, or that an exported folder holds."""
+    """Return the training history of a checkpoint's base model, or that stored in an export."""
     if not isinstance(model, Checkpoint):
         return in_current_form(_read_lineage_file(model))
-    stored_base = model.extras.get("request", {}).get("base")
+    stored_base = model.extras.get("request", {}).get("base")  # saved as a fine-tune starts
     if stored_base:
         return in_current_form(stored_base)
     # No base's lineage is stored. The run either began from scratch, or from a base of which
@@ -155,10 +158,10 @@ def _verdict_on(model: StoredModel) -> Verdict:
 
 
 def checked_lineage(model: StoredModel, network: str | None) -> Lineage:
-    """Return the lineage for an export, after checking the model for reciting where needed.
+    """Return the training history to export, after testing the model for memorized text.
 
-    The model is run on each cached training set that earlier checks have left open. Recited text is
-    quoted on the terminal, and never in the lineage. `network` names a user's own network class.
+    It is run on each cached training set that has no conclusive result yet. What it recites word
+    for word is logged, and never exported. `network` names a user's own network class.
     """
     training_set = _training_set_of(model)
     run_verdict = _verdict_on(model)
@@ -172,16 +175,16 @@ def checked_lineage(model: StoredModel, network: str | None) -> Lineage:
             log.warning("\n".join(["The model recites.", *map(display.printable, quotations)]))
 
     lineage = _lineage_with(model, verdicts[training_set])
-    if any(verdict.recites for verdict in verdicts.values()):
+    if any(verdict.recites for verdict in verdicts.values()):  # also on the sets of its bases
         lineage["recites"] = True
     return lineage
 
 
 def _unsettled_sets(model: StoredModel, run_verdict: Verdict) -> list[str]:
-    """Return the hashes of the training sets on which the model must still be checked for reciting.
+    """Return the hashes of the training sets that the model must still be tested on.
 
-    The model's own set needs no check if its run found reciting, or checked all the text. The sets
-    of its bases need none if the bases' lineage already says whether they recite.
+    The test is whether it recites them word for word. Its own set needs none if its run found that
+    it does, or checked all the text. Its base models' sets need none if their result is known.
     """
     unsettled = []
     training_set = _training_set_of(model)
@@ -208,7 +211,7 @@ def _check_recitation_of_sets(
         if not corpus:
             continue
         if corpus.card.has_examples and not can_read_examples():
-            continue  # the add-on that lays chats out has been deleted
+            continue  # the set holds chats, and the `chat` add-on that reads them is missing
         if model is None:
             model = build(stored, choose_device("auto"), network_class)
         recitation = measure_recitation(model, corpus, _tokens_to_check(model))
@@ -231,7 +234,7 @@ def _tokens_to_check(model: LanguageModel) -> int:
 
 
 def cautions(model: StoredModel, lineage: Lineage) -> list[str]:
-    """Return the warnings that go with an export: on reciting, and on a flattered score.
+    """Return the warnings for an export: on memorized text, and on a score that looks too good.
 
     They quote no training text, so they may be published.
     """
@@ -265,10 +268,10 @@ def _cautions_on_reciting(model: StoredModel, lineage: Lineage) -> list[str]:
 
 
 def _cautions_on_score(model: StoredModel) -> list[str]:
-    """Say what may flatter the score of the model's run."""
+    """Return the reasons why the run's score may look too good, such as a leak of held-out text."""
     verdict = Verdict.of(_record_of(model)) or Verdict()
     card = model.extras.get("data") if isinstance(model, Checkpoint) else None
-    if card:
+    if card:  # the checkpoint knows the overlap of its data, even if the run has no verdict
         verdict.add_overlap(DataCard.from_dict(card))
     doubts = verdict.doubts()
     if "base" in verdict.left_out:  # the base's training text could not be searched

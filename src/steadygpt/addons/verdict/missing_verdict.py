@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 
 def add_missing_verdict(run: "Run", folder: RunFolder, step: int) -> None:
-    """Judge a run that has ended at this step from what it has stored, unless it has a verdict."""
+    """Judge a run that was killed after its final save, and record and print the verdict.
+
+    Nothing happens unless its `run.json` says that it ended at `step`, and has no verdict.
+    """
     record = read_record(folder)
     has_ended_at_step = record.get("status") in ENDED and record["step"] == step
     if not has_ended_at_step or not run.checkpoint or record.get("verdict"):

@@ -4,9 +4,9 @@ from typing import Any
 
 
 def in_current_form(stored: dict[str, Any]) -> dict[str, Any]:
-    """Return a stored verdict in today's form.
+    """Upgrade the verdict in a `run.json` to the current format.
 
-    In one from an earlier release, each guess is replaced with None, which means not measured.
+    An earlier release stored some values without measuring them. They become None: not measured.
     """
     is_current = "checked_bytes" in stored
     if is_current:
@@ -20,7 +20,7 @@ def in_current_form(stored: dict[str, Any]) -> dict[str, Any]:
     verdict["base_recites"] = stored.get("base_recites") or None
     verdict["seen_by_base"] = stored.get("seen_by_base") or None
 
-    # It searched only a few samples, and a model may recite although those showed nothing.
+    # It looked for memorized text in only a few generated samples, so finding none proves nothing.
     if stored.get("recited_share") == 0:
         verdict["recited_share"] = None
         verdict["left_out"]["recitation"] = "an earlier release only sampled this model"

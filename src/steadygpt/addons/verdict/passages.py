@@ -28,9 +28,9 @@ class Passages:
     """Every passage of `length` tokens in some rows, and how often `search` has found each."""
 
     def __init__(self, rows: Tokens, length: int, may_end: Flags | None = None) -> None:
-        """Hash the passages of `rows`, which is (rows, tokens).
+        """Hash every `length` consecutive tokens (a passage) in `rows`, which is (rows, tokens).
 
-        With `may_end`, which is (tokens,), only those count whose last token it flags.
+        `may_end`, (tokens,), flags where a passage must end to count, such as in a chat's answers.
         """
         self.length = length
         # One flag for each passage, or a single True for all. The first passage ends at token
@@ -42,7 +42,7 @@ class Passages:
         self._copies = np.zeros(self._hashes.size, np.int64)  # in the order of the sorted hashes
 
     def search(self, text: TokenChain) -> Iterator[int]:
-        """Count the passages' copies in a text, block by block.
+        """Add to `_copies` how often each hashed passage occurs in `text`, block by block.
 
         After each block it yields how many tokens it has searched, so that the caller may stop.
         """
@@ -101,7 +101,8 @@ def in_found_documents(tokens: Tokens, text: TokenChain, end_of_text: int, longe
 
 def _whole_documents(text: TokenChain, end_of_text: int, longest: int) -> Iterator[Hashes]:
     """Yield the hashes of the documents that lie whole in each block of the text."""
-    # The blocks overlap by a document of `longest` tokens, with an end of text on either side.
+    # The blocks overlap so that any document of up to `longest` tokens is whole in one of them,
+    # with the end-of-text token on either side.
     overlap = longest + 2
     for start in range(0, len(text), _BLOCK - overlap):
         block = text.read([start], _BLOCK)[0]
@@ -123,10 +124,10 @@ def _documents_in(tokens: Tokens, end_of_text: int) -> tuple[Indices, Hashes]:
 def trained_share(
     corpus: Corpus, part: Part, scored_share: float, training_sets: Iterable[str], seconds: float
 ) -> float | None:
-    """Return the share of a held-out part that stands in these training sets.
+    """Return the share of the val or test set (`part`) that also occurs in these training sets.
 
     Only the first `scored_share` of the part is looked for, since the score covers no more. The
-    sets are named by their hashes. The corpus's own set is skipped.
+    sets are named by their hashes. The corpus's own is skipped: its data card has that overlap.
 
     None means unknown: nothing was found, but a set is not in the cache, or `seconds` ran out.
     """
@@ -156,15 +157,16 @@ def trained_share(
 
 
 def _passage_length(card: DataCard, is_scored: Flags) -> int:
-    """Choose how many tokens a passage has: `WINDOW` bytes' worth, or fewer for short chats.
+    """Choose how many consecutive tokens must match for text to count as a copy.
 
-    `WINDOW` is the length by which preparing a text finds copies of held-out text. A passage that
-    is longer than a typical chat would reach into the next chat, and not be found.
+    It is `WINDOW` bytes' worth, as when the data was split, but at most a typical chat's length. A
+    longer stretch would reach into the next chat, and never match.
     """
-    # A chat's length is estimated as the distance between the ends of two answers.
+    # `is_scored` flags the answers' tokens, so a chat runs from one answer's end to the next one's.
+    # Plain text is all flagged, and so counts as one long chat.
     answer_ends = [end for _, end in true_spans(is_scored)] or [len(is_scored)]
     distances = np.diff(answer_ends, prepend=0)
-    typical_chat_tokens = np.median(distances) / card.example_sides  # 2 for preference pairs
+    typical_chat_tokens = np.median(distances) / card.example_sides  # a preference pair is 2 chats
     usual_tokens = WINDOW / max(1, card.bytes_per_token)
     return math.ceil(min(usual_tokens, typical_chat_tokens))
 

@@ -41,9 +41,10 @@ class Recitation:
 
 
 def tokens_to_check(forward_flops_per_token: float, trained_tokens: float) -> int:
-    """Return how many tokens a run can afford to check for reciting.
+    """Return how many tokens a run can afford to check for memorized text.
 
-    It goes by the work and not by a clock, so that a repeated run gets the same verdict.
+    A longer run affords more, and so does a tiny model, for which checking is nearly free. No clock
+    is used, so that a repeated run gets the same verdict.
     """
     free_tokens = FREE_FLOPS / max(1, forward_flops_per_token)
     tokens_by_run_length = SHARE_OF_TRAINED_TOKENS * trained_tokens
@@ -52,16 +53,17 @@ def tokens_to_check(forward_flops_per_token: float, trained_tokens: float) -> in
 
 
 def measure_recitation(model: LanguageModel, corpus: Corpus, token_count: int) -> Recitation:
-    """Measure how much the model recites of an even sample of `token_count` training tokens.
+    """Measure how much training text the model reproduces word for word (recites).
 
-    Of plain text, the most repeated lines are checked too.
+    It is tested on about `token_count` tokens, sampled evenly. Of plain text, the most repeated
+    lines are tested too.
     """
     tokenizer = model.tokenizer
     chats = corpus.example_windows("train", model.context_length)  # None for plain text
     if chats:
         from steadygpt.addons.verdict.chat_sample import sample_chats
 
-        sides = corpus.card.example_sides  # 2 for preference pairs, and otherwise 1
+        sides = corpus.card.example_sides  # chats in an example: 2 in a preference pair, else 1
         excerpts, is_whole_text = sample_chats(chats, sides, tokenizer, token_count)
         lines = []
     else:
@@ -95,10 +97,10 @@ def _sample_text(text: TokenChain, token_count: int) -> tuple[list[Excerpt], boo
 def _count_excerpt(
     totals: Recitation, excerpt: Excerpt, is_right: Flags, lines: list[Line], tokenizer: Tokenizer
 ) -> None:
-    """Add one excerpt to the totals, given the tokens that the model got right in it.
+    """Add to `totals` what the model reproduced (recited) of one excerpt of training text.
 
-    `is_right` has a flag for each token: true if the token is compared and was the model's
-    likeliest. `lines` are the repeated lines that the model is known to recite.
+    `excerpt.is_compared` flags the tokens that the model had to predict, and `is_right` those that
+    were its top prediction. `lines` are repeated lines that it is known to have memorized.
     """
     token_bytes = tokenizer.token_bytes[excerpt.tokens]
 
@@ -120,7 +122,7 @@ def _count_excerpt(
 
     totals.checked_bytes += int(token_bytes[excerpt.is_compared].sum())
     totals.recited_bytes += int(token_bytes[is_recited].sum())
-    for start, end in true_spans(is_recited):
+    for start, end in true_spans(is_recited):  # keep the longest passage, to quote it
         # A passage may begin or end inside a character, which then decodes as U+FFFD.
         passage = tokenizer.decode(excerpt.tokens[start:end]).strip("\ufffd")
         totals.longest = max(totals.longest, passage, key=len)

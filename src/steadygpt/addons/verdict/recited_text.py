@@ -10,19 +10,19 @@ QUOTED_CHARACTERS = 160
 
 
 def what_it_recites(verdict: Verdict, checked: str) -> str:
-    """Say how much the model recites, as a sentence without its subject: "recites: ...".
+    """Say how much text the model has memorized, as a sentence with no subject: "recites: ...".
 
     It quotes nothing, so it may be published. `checked` names what the model was checked on, like
     "all 12 training answers".
     """
     share = percent(verdict.recited_share or 0)
-    if verdict.sampled_bytes:  # an earlier release searched the model's own writing
+    if verdict.sampled_bytes:  # set only by an earlier release, which searched generated text
         samples = f"{display.size(verdict.sampled_bytes)} of samples"
         return f"recites: {share} of {samples} is in passages from the training text"
 
     is_habit = verdict.recites_often or verdict.recited_answers or verdict.recited_line_count
     recites = "recites" if is_habit else "seldom recites"
-    if verdict.checked_answers:
+    if verdict.checked_answers:  # it was trained on chats
         return (
             f"{recites}: of {checked}, it gives {verdict.recited_answers:,} word for word, "
             f"and {share} of their text"

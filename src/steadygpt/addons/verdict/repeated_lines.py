@@ -31,8 +31,8 @@ class Line(NamedTuple):
 def recited_lines(model: LanguageModel, corpus: Corpus, token_count: int) -> list[Line]:
     """Return the repeated lines that the model finishes, given their first half.
 
-    `token_count` is how many tokens the run can afford to check. The most repeated lines are tried
-    first, until half of that is used up. Lines are looked for only in the training text's start.
+    The most repeated lines are tried first. `token_count`, the size of the caller's own sample,
+    bounds the cost: how much of the text's start is searched, and how many tokens the model reads.
     """
     text = corpus.tokens("train", count=SEARCHED_PER_CHECKED_TOKEN * token_count)
     lines = []

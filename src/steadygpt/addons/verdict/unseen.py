@@ -38,11 +38,11 @@ def split_by_training(
     corpora = [cached_corpus(tokens_sha256, tokenizer) for tokens_sha256 in training_sets]
     if not corpora or not corpora[0]:
         return None, None
-    segments = []
+    segments = []  # of all the cached training sets, to be searched as one text
     for corpus in filter(None, corpora):
         segments += corpus.held["train"].segments
     training = TokenChain(segments)
-    # Text counts as trained on where `WINDOW` bytes in a row, a passage, stand in `training`.
+    # Text counts as trained on where `WINDOW` bytes in a row, a passage, occur in `training`.
     bytes_per_token = max(1, corpora[0].card.bytes_per_token)
     passage_tokens = math.ceil(WINDOW / bytes_per_token)
 

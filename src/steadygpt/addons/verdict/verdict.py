@@ -114,7 +114,7 @@ class Verdict:
 
     @property
     def recites(self) -> bool | None:
-        """Whether it recited anything at all. None if that was not checked."""
+        """Whether the model wrote any training text word for word. None if it was not checked."""
         if self.recited_share is None:
             return None
         return bool(self.recited_share or self.recited_line_count)
@@ -174,12 +174,12 @@ class Verdict:
         return f"Tuning made the model worse: its {losses}" if self.is_worse else f"Its {losses}"
 
     def _baseline(self) -> str:
-        """Compare the score with that of the counting baseline."""
+        """Return a sentence that compares the score with that of a simple n-gram model."""
         baseline = self.baseline_bits_per_byte
         if self.bits_per_byte is None or not baseline:
             return ""
         text = "the training text"
-        if self.baseline_fitted_share < 1:
+        if self.baseline_fitted_share < 1:  # the n-gram model was fitted to only a part of it
             text = f"{percent(self.baseline_fitted_share)} of {text}"
         relative_gap = abs(1 - self.bits_per_byte / baseline)
         gap = f"{relative_gap:.0%}"
@@ -210,7 +210,7 @@ class Verdict:
             return ""
         subject = "It" if self.checked_best else "The last checkpoint"
         extent = "all" if self.checked_whole_text else "a sample of"
-        if self.checked_answers:
+        if self.checked_answers:  # it was trained on chats
             checked = f"{extent} {display.counted(self.checked_answers, 'training answer')}"
         else:
             checked = f"{extent} {display.size(self.checked_bytes)} of the training text"
@@ -236,8 +236,8 @@ class Verdict:
 def overlap_sentence(form: str, share: float) -> str:
     """Return a sentence on how much of the held-out text was trained on.
 
-    `form` has a {} for the share. If the share is large enough, the sentence adds that it flatters
-    the score.
+    `form` has a {} for the share. If the share is large enough to make the score look too good,
+    the sentence says so.
     """
     effect = ", which flatters it." if share >= FLATTERS_FROM else "."
     sentence = form.format(percent(share)) + effect

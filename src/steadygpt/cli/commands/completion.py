@@ -68,8 +68,10 @@ def completion(shell: Literal["bash", "zsh"]) -> None:
     root.add_argument("--version", action="store_true")
     commands = root.add_subparsers()
     for name, command in COMMANDS.items():
+        # "resolve" lets a flag be added twice, since a command may merge several parsers.
         parser = commands.add_parser(
             name, help=command.summary, add_help=False, conflict_handler="resolve"
         )
         _add_arguments_of(name, parser)
-    print(shtab.complete(root, shell).replace("_shtab_steadygpt", "_steadygpt"))
+    script = shtab.complete(root, shell)
+    print(script.replace("_shtab_steadygpt", "_steadygpt"))  # the prefix of its shell functions

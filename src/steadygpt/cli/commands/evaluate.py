@@ -1,9 +1,4 @@
-"""`evaluate`: score one model or several, on any text or on tasks.
-
-A spool is one source's documents, read and cleaned into a temporary file, so that each model can go
-through them again. An "own" network is a class of the user's, which `--network` names. A window is
-the stretch of tokens that a model reads at once.
-"""
+"""`evaluate`: score one model or several, on any text or on tasks."""
 
 import logging
 import os
@@ -121,7 +116,7 @@ def evaluate(
     settings = TextSettings(
         _sources_in(text),
         text_field=text_field or DEFAULT_FIELD,
-        is_field_typed=bool(text_field),
+        is_field_typed=bool(text_field),  # whether the user gave the flag
         encoding=encoding,
         formats=(format,),
     )
@@ -153,6 +148,7 @@ class _OpenedModels:
         context_length: int | None,
         stride: int | None = None,
     ) -> None:
+        """Open each model's files without building it. `own_networks` are `--network` classes."""
         self.names = [str(Place(name)) for name in names]  # without any secret of a URL
         self.stored = [open_model(name) for name in names]
         self.context_length = context_length
@@ -160,7 +156,7 @@ class _OpenedModels:
         self._device = device
         self._networks = _network_of_each(self.stored, own_networks)
         for stored, network in zip(self.stored, self._networks, strict=True):
-            # Called only for its check: it refuses a window that is longer than the model's.
+            # Called only for its check: it refuses a context length above the model's.
             scoring_window(context_length_of(stored, network), context_length, stride)
 
     def build_each(self) -> Iterator[LanguageModel]:
@@ -245,7 +241,7 @@ def _evaluate_text(models: _OpenedModels, settings: TextSettings, as_json: bool)
     """Score each model on the text, and print the scores with what the add-ons note about them."""
     checks_by_model = [_text_checks(stored) for stored in models.stored]
     try:
-        with _spooled(settings) as spools:
+        with _spooled(settings) as spools:  # each source's cleaned text, in a temporary file
             built = models.build_each()
             # No variable holds a model, so each model is freed before the next one is built.
             scores = [
@@ -279,7 +275,10 @@ def _score_text(
     stride: int | None,
     context_length: int | None,
 ) -> Row:
-    """Return one model's scores on the text, joined with what each add-on's check measures."""
+    """Return one model's scores on the text, which `spools` hold in temporary files.
+
+    Each of the add-ons' `checks` adds figures, like the share of the text that was trained on.
+    """
     size_bytes = sum(spool.bytes for spool in spools)
     row = asdict(model.score_pieces(_whole_text(spools), size_bytes, stride, context_length))
     for check in checks:
@@ -326,14 +325,13 @@ def _sources_in(text: str) -> tuple[str, ...]:
 
 @contextmanager
 def _spooled(settings: TextSettings) -> Iterator[list[Spool]]:
-    """Read each source of `--text` into a spool, and yield the spools.
+    """Clean each source of `--text` into a temporary file (a spool), and yield the spools.
 
-    They lie in a temporary folder, since this text is not to be cached. Token files, and examples
-    like chats, are refused: `validate` scores those.
+    Each model can then read the text again. Token files, and examples like chats, are refused:
+    `validate` scores those.
     """
     text_format = settings.format_of(0)  # `--format` is the same for every source
-    # None: there is no second folder to look from. "test": of a dataset that declares its own
-    # sets, take the test set.
+    # Paths are relative to the current folder only. Of a dataset with splits, take the test split.
     sources = [Reader().find(name, settings, None, "test") for name in settings.paths]
     if any(holds_tokens(source, text_format) for source in sources):
         raise UserError("evaluate reads text. To score tokens, use validate with --data.val_path.")
@@ -360,6 +358,7 @@ def _log_what_was_left_out(spools: list[Spool], settings: TextSettings) -> None:
     skipped_files = 0
     for spool in spools:
         notices += spool.notices() + spool.source.notices()
+        # Files are `skipped` while being read, or `left_out` already when the source is listed.
         skipped_files += spool.skipped.total() + sum(spool.source.left_out.values())
     # "--" is the prefix by which these notices name a flag.
     notices += idle_settings(settings, {spool.kind for spool in spools}, "--")

@@ -24,6 +24,7 @@ def fit(arguments: list[str], may_launch: bool = True) -> Run:
         with restoring_determinism(), lossy_output(), sharing_cores():
             with explaining_failures(None):  # None, since the run has no folder yet
                 request = read_request("fit", arguments, fit.__doc__ or "")
+                # Without `may_launch`, a multi-process job raises instead of starting processes.
                 run = core.build(resolve(request, may_launch))
             try:
                 core.fit(run)

@@ -1,7 +1,6 @@
 """`prepare`: the data step of `fit`, alone.
 
-A *data card* describes a prepared text: its sources, its sizes and the hash of its tokens. A
-*window* is one training sequence.
+A *data card* describes a prepared text: its sources, its sizes and the hash of its tokens.
 """
 
 import json
@@ -26,9 +25,9 @@ def prepare(arguments: list[str]) -> None:
     """
     request = read_request("prepare", arguments, prepare.__doc__ or "")
     require_at_least(0, "--", show=request.config.show)
-    text = build_data(resolve(request)).text  # the data alone: the network may not even fit here
+    text = build_data(resolve(request)).text  # no model is built: it may not fit in memory here
     text.check_text("val")  # refuses a text whose validation set is missing
-    window_count = sum(text.window_order().windows)  # in an epoch, over all the sources
+    window_count = sum(text.window_order().windows)  # training sequences in an epoch
     _require_tokens_of_run(text)
     for warning in text.card.warnings():
         log.warning(warning)

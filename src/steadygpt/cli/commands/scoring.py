@@ -74,7 +74,10 @@ def predict(arguments: list[str]) -> None:
 
 
 def _score(request: Request, may_launch: bool) -> None:
-    """Run `validate` or `test`, and print the scores."""
+    """Run `validate` or `test`, and print the scores.
+
+    Without `may_launch`, a job that would start other processes raises `NeedsOwnProcess`.
+    """
     run = build(resolve(request, may_launch))
     for warning in _warnings(run, _part_read_by(request.command)):
         log.warning(warning)
