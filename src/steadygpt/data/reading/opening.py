@@ -27,7 +27,7 @@ class NeedsAddon(NotText):
 
 
 def opener_for(path: Path, label: str) -> Opener | None:
-    """Return what gives a file's text, or None if it needs no add-on, like plain text."""
+    """Return an add-on's text extractor for a file like a PDF, or None if the file needs none."""
     start = start_of(path, label)
     for addon in seams.addons_with(OpensFiles):
         opener = addon.opener(path, start)

@@ -45,7 +45,7 @@ def holds_tokens(source: Source, stated: Format) -> bool:
 
 
 def token_files(source: Source) -> tuple[Path, ...]:
-    """Return the files to read of a source of tokens: any `.bin` and `.npy` files, or else all."""
+    """Return a source's `.bin` and `.npy` files, or files of any suffix if it has none of those."""
     files = _without_companions(source)
     by_suffix = tuple(file for file in files if file.suffix.lower() in (".bin", ".npy"))
     return by_suffix or files

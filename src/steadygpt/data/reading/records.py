@@ -54,7 +54,10 @@ class TextElsewhere(NotText):
     """A JSON file has text, but not in the field that is read."""
 
     def __init__(self, label: str, field: str, sample: list[Any], places: list[TextPlace]) -> None:
-        """Word the refusal with the path to the text, in place of `NotText`'s own sentence."""
+        """Replace `NotText`'s message with one that gives the JSON path to the text.
+
+        `places` are the paths at which the `sample` records have prose, the largest first.
+        """
         UserError.__init__(self, f"{label}: {_no_text_at(field, sample)}. {advice(places)}")
         # If the file is skipped in a folder, the notice shows only `kind`. So `kind` names the flag
         # to add, except for a single record with few texts, which is probably metadata.
@@ -70,17 +73,17 @@ def with_text_field(
 
     If `data.text_field` is a path like `messages[].text`, each record is replaced by the text at
     that path. If the user has stated no field and the first records lack the default field, the
-    returned settings name the records' only field of text.
+    returned settings name the records' only field of text. Raise if the field misses nested text.
     """
     first_records = list(islice(records, SAMPLED_RECORDS))
     records = chain(first_records, records)
     sample = [record for _, record in first_records]
-    if settings.reads_nested_text:
+    if settings.reads_nested_text:  # false only for runs begun by an earlier release
         _refuse_if_text_is_elsewhere(sample, label, settings)
     is_stated = settings.is_field_stated
     if not is_stated:
         settings = _with_inferred_field(sample, label, settings, note)
-    if not settings.reads_nested_text:  # for a run of an earlier release
+    if not settings.reads_nested_text:
         return records, settings
 
     path = nested.path_for(sample, settings.text_field)
@@ -97,19 +100,22 @@ def _refuse_if_text_is_elsewhere(sample: list[Any], label: str, settings: TextSe
     The message gives the path that does reach the text.
     """
     field = settings.text_field
-    path = nested.path_for(sample, field)
+    path = nested.path_for(sample, field)  # None if `field` is a plain name, and no JMESPath
+    # Bare strings and chats are read whole.
     needs_no_field = any(isinstance(row, str) or _is_example(row, settings) for row in sample)
     if needs_no_field or nested.gives_text(sample, label, field):
         return
-    if path and path.has_condition:  # it may well match none of the first records
+    if path and path.has_condition:  # a filter like [?from=='Ann'] may match only later records
         return
     places = text_places(sample)  # where the records do have prose. Empty if they have none
-    # If the main texts are plain columns, later steps infer the field or list the columns.
+    # If the paths with most text (`advised`) are plain columns, later steps infer the field or list
+    # the columns.
     is_flat = all(_is_flat_column(sample, place) for place in advised(places))
     if not places or (is_flat and not path):
         return
 
     message = f"{label}: {_no_text_at(field, sample)}. {advice(places)}"
+    # If the records resemble chats, also say what they would need to be read as chats.
     if nested.lacks_roles(sample[0]) or _has_prompt(_fields_in(sample)):
         message += f"\nThat reads it as plain text. {FORMS_IN_WORDS} A message needs a 'role'."
     raise UserError(message)
@@ -130,10 +136,11 @@ def _fields_in(sample: list[Any]) -> list[str]:
 
 
 def _is_flat_column(sample: list[Any], place: TextPlace) -> bool:
-    """Tell whether a place is a top-level field that holds no list, like a table's column."""
+    """Tell whether the text at `place` is in a top-level field that holds no list in any record."""
     if place.is_nested:
         return False
-    values = [row.get(place.route[0]) for row in sample if isinstance(row, dict)]
+    field_name = place.route[0]
+    values = [row.get(field_name) for row in sample if isinstance(row, dict)]
     return not any(isinstance(value, list) for value in values)
 
 
@@ -145,6 +152,7 @@ def _is_example(record: Any, settings: TextSettings) -> bool:
     """
     if not (isinstance(record, dict) and settings.takes_as_example(record)):
         return False
+    # Runs begun by an earlier release read no nested text, and so take an export for a chat.
     is_export = settings.reads_nested_text and nested.lacks_roles(record)
     return bool(settings.wants_examples) or not is_export
 
@@ -152,7 +160,7 @@ def _is_example(record: Any, settings: TextSettings) -> bool:
 def _with_inferred_field(
     sample: list[Any], label: str, settings: TextSettings, note: Note
 ) -> TextSettings:
-    """Return the settings with the records' one field of text, if they lack the default one."""
+    """Infer `text_field` if no sampled record has the default field or is an example (a chat)."""
     rows = [record for record in sample if isinstance(record, dict)]
     can_be_read = any(settings.text_field in row or settings.takes_as_example(row) for row in rows)
     if can_be_read or not rows:
@@ -182,11 +190,11 @@ def _only_text_field(rows: list[dict[str, Any]], label: str, default: str) -> st
 
     field = candidates[0]
     holds_strings = all(isinstance(row.get(field), str | None) for row in rows)
-    may_be_examples = len(names) > 1 and _has_prompt(names)
+    may_be_prompts_and_answers = len(names) > 1 and _has_prompt(names)
     # In a table without a header, the first row's cells have become the names. They then look like
     # sentences or numbers.
     has_header = COLUMN_NAME.fullmatch(field) and not any(name.isdigit() for name in names)
-    if len(candidates) > 1 or may_be_examples or not holds_strings or not has_header:
+    if len(candidates) > 1 or may_be_prompts_and_answers or not holds_strings or not has_header:
         raise UserError(f"{label}: {remedy}.")
     return field
 
@@ -211,7 +219,7 @@ def _listed(fields: Iterable[str]) -> str:
 
 
 def text_of(place: str, record: Any, field: str) -> str:
-    """Return the text of a record, which is an object with this field or a bare string."""
+    """Return `record[field]`, or the record itself if it is a string. Errors begin with `place`."""
     if isinstance(record, str):
         return record
     if not isinstance(record, dict):
@@ -278,7 +286,7 @@ def no_such_field(field: str, fields: Iterable[str]) -> str:
     """Return the message that `field` is not among a record's `fields`, with what to do."""
     message = f"{_lacking(field, fields)}. Name the text's with --data.text_field."
     if _has_prompt(fields):
-        message += f" {FORMS_IN_WORDS}"
+        message += f" {FORMS_IN_WORDS}"  # chats may be meant, so list the fields that a chat needs
     return message
 
 
@@ -326,17 +334,14 @@ def json_records(file: TextIO, label: str, takes_any_whole: bool = False) -> Rec
 
 
 def _must_be_parsed_whole(head: str) -> bool:
-    """Tell whether a file begins with an assignment, or with an object of several lines.
-
-    Such a file must be parsed whole, and not line by line.
-    """
+    """Tell whether a file begins like `var posts = [`, or with an object that spans lines."""
     first_line, line_end, _ = head.lstrip(BLANK).partition("\n")
     is_left_open = first_line.rstrip().endswith(("{", "[", ",")) and bool(line_end)
     return bool(JSON_IN_SCRIPT.match(head)) or (first_line.startswith("{") and is_left_open)
 
 
 def _records_of_whole(file: TextIO, label: str) -> Records:
-    """Yield the items of the array that a whole file is, or else its one object."""
+    """Parse the whole file as one JSON value. Yield an array's items, or else the value itself."""
     # Read past the limit, with room for a script's `var posts =`, so that `_parse` sees any excess.
     text = file.read(MAX_RECORD_CHARS + HEADER_CHARS)
     text = JSON_IN_SCRIPT.sub("", text, count=1)  # without that assignment
@@ -369,7 +374,10 @@ def is_only_data(file: TextIO) -> bool:
 
 
 def _parse(text: str, is_whole_file: bool = False) -> Any:
-    """Parse JSON, or raise a ValueError with a remedy if it is damaged, too long or too deep."""
+    """Parse JSON, or raise a ValueError with a remedy if it is damaged, too long or too deep.
+
+    `is_whole_file` only changes the remedy's wording.
+    """
     if len(text) > MAX_RECORD_CHARS:
         raise ValueError(
             f"the record is over the limit of {MAX_RECORD_CHARS:,} characters. "
@@ -436,6 +444,7 @@ def require_records(file: TextIO, label: str, settings: TextSettings) -> None:
     is_array = _begins_an_array(file)
     # One object with fields like `input` and `output` is more likely a config than an example.
     may_be_example = not _must_be_parsed_whole(head_of(file))
+    # Runs begun by an earlier release read no nested text, and look at the first record only.
     sample = _sample_of(file, label) if settings.reads_nested_text else []
     if nested.gives_text(sample, label, settings.text_field):
         return
@@ -443,7 +452,8 @@ def require_records(file: TextIO, label: str, settings: TextSettings) -> None:
     if len(sample) == SAMPLED_RECORDS and _has_stated_field_later(file, label, settings):
         return
     try:
-        # Judge by the first record. If more follow, the field with the text can be inferred later.
+        # Accept the file if its first record is an example (like a chat) or has text, or if more
+        # records follow from which the text's field can be inferred later.
         for place, record in islice(json_records(file, label, settings.reads_nested_text), 1):
             has_more_records = is_array or bool(file.readline(1).strip())
             may_infer_field = has_more_records and not settings.is_field_stated
@@ -506,7 +516,7 @@ def _sample_of(file: TextIO, label: str) -> list[Any]:
 
 
 def _diagnose_json(text: str, error: UserError) -> tuple[str, str]:
-    """Return the `kind` and the `remedy` of a `NotText`, for JSON that failed with `error`.
+    """Return (what is wrong, details) for the message about JSON that failed with `error`.
 
     The text is parsed again, to tell damaged JSON from valid JSON that has no records of text.
     """
@@ -551,7 +561,10 @@ def parquet_records(path: Path, label: str, settings: TextSettings) -> Records:
 
 
 def _columns_to_read(table: Any, label: str, settings: TextSettings) -> list[str]:
-    """Choose the columns of a Parquet file to load, or refuse it if it lacks the stated column."""
+    """Choose the columns to load from `table`, a `ParquetFile`, so that unused ones are skipped.
+
+    Raise if the user's `data.text_field` is no column, and the file has no chats or nested strings.
+    """
     names = list(table.schema_arrow.names)
     field = settings.text_field
     # The columns of strings inside lists or structs, like `replies.list.element.text`.
@@ -561,13 +574,15 @@ def _columns_to_read(table: Any, label: str, settings: TextSettings) -> list[str
         if leaf.path != leaf.name and leaf.logical_type.type == "STRING"
     ]
     if field not in names:
-        may_have_other_text = settings.takes_as_example(names) or nested_strings
-        if settings.is_field_stated and not may_have_other_text:
+        # Chats need no text field, and `field` may be a path to nested strings.
+        has_chats_or_nested_text = settings.takes_as_example(names) or nested_strings
+        if settings.is_field_stated and not has_chats_or_nested_text:
             raise UserError(f"{label}: {no_such_field(field, names)}")
         return names  # the text may be in any column
-    if has_form(names, settings.example_forms):  # the rows may be examples, like chats
+    if has_form(names, settings.example_forms):  # a chat's columns, like prompt and completion
         return names
-    # Plain text needs only its own column and `split`. Unless the user has chosen the column, the
-    # nested strings are loaded too, for the check that no replies or the like are left unread.
+    # Plain text needs its own column, and any `split` column, which marks rows as train or test.
+    # If the user chose no column, also load the nested strings: `nested.refusing_unread_text`
+    # checks that the default column does not miss much text, such as a post's replies.
     columns = [name for name in names if name == field or name.lower() == SPLIT_COLUMN]
     return columns if settings.is_field_stated else columns + nested_strings

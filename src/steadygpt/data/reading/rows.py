@@ -38,7 +38,7 @@ def rows_in(file: FileFormat, path: Path, label: str, note: Note) -> Records:
 
 
 def documents_of_rows(file: FileFormat, rows: Records, label: str, note: Note) -> Pieces:
-    """Yield the documents of a file's rows. Examples and plain rows may be mixed.
+    """Yield the documents of a file's rows, which may mix plain text and examples (like chats).
 
     `file` says how the file is read. Each document comes as pieces of text, and then `END`.
     """
@@ -47,12 +47,12 @@ def documents_of_rows(file: FileFormat, rows: Records, label: str, note: Note) -
     sample = [row for _, row in first_rows]
     rows_with_example_fields = [row for row in sample if isinstance(row, dict) and has_form(row)]
     if rows_with_example_fields:
-        file.check_first_rows(rows_with_example_fields, label)
+        file.check_first_rows(rows_with_example_fields, label)  # raises if they are ambiguous
 
     # An inferred field would look stated in `settings`, so ask `file.settings` if the user gave it.
     texts = records.RowTexts(settings.text_field, file.settings.is_field_stated, sample, note)
-    faults = FieldFaults()
-    example_reader = None  # the add-on's code, once the first example has been met
+    faults = FieldFaults()  # counts texts with HTML or garbled characters, to warn at the end
+    example_reader = None  # loaded from an add-on when the first example is met
     for place, row in chain(first_rows, rows):
         if isinstance(row, dict):
             # Among examples, a row without text is a damaged example, and is refused as one.
@@ -66,6 +66,7 @@ def documents_of_rows(file: FileFormat, rows: Records, label: str, note: Note) -
                 file.example_kind(label).check_plain_row(file, place, row, note)
         text = texts.text_of(place, row)
         faults.count(text)
+        # `of_field` cleans the text, and splits it into documents at each <|endoftext|>.
         yield from file.of_field(_without_surrogates(text, note), note)
     texts.require_field()  # raises if no row had the field
     faults.report(note)
@@ -74,8 +75,8 @@ def documents_of_rows(file: FileFormat, rows: Records, label: str, note: Note) -
 def _may_be_meant_as_example(row: dict[str, Any], settings: TextSettings) -> bool:
     """Tell whether the user may be surprised that this row is read as plain text.
 
-    That is so if they asked for examples, or if they chose nothing and the row has an example's
-    fields. The add-on then notes or refuses the row.
+    That is so if they asked for examples, like chats (`wants_examples`), or if they chose nothing
+    (None) and the row has a chat's fields (`has_form`). The caller then warns or refuses.
     """
     if settings.wants_examples is None:
         return not settings.is_field_stated and has_form(row)

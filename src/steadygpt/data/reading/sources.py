@@ -79,7 +79,7 @@ class Source:
         return str(Place.of(file))
 
     def notices(self) -> list[str]:
-        """Return a line like "a.txt: skipped, as a broken link." for each reason in `noted`."""
+        """Report skipped files in one line per reason, like "a.txt: skipped, as a broken link"."""
         lines = []
         for reason, paths in self.noted.items():
             why = reason
@@ -154,7 +154,7 @@ def sort_key(path: Path) -> list[tuple[str, bytes]]:
 
 
 def _portable_name(raw: bytes) -> str:
-    """Decode a file's name alike on every system: as UTF-8, with each accent joined on."""
+    """Decode a file's name alike on every system: as UTF-8 in Unicode's composed form (NFC)."""
     return unicodedata.normalize("NFC", raw.decode("utf-8", "replace"))
 
 
@@ -269,7 +269,7 @@ def local_source(name: str, path: Path, base: Path, collect: Collect) -> Source 
 
 
 def _no_match(name: str, path: Path) -> UserError:
-    """Return the refusal of a name that matches nothing, with a like name beside it as a hint."""
+    """Return the error for a missing path. It suggests a similar file or a Hugging Face dataset."""
     neighbours = os.listdir(path.parent) if path.parent.is_dir() else []
     similar = difflib.get_close_matches(path.name, neighbours, n=1, cutoff=0.75)
     hint = "Check data.path."

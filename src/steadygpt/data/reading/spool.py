@@ -231,9 +231,9 @@ class Spool:
                 continue
             encoded = piece.encode()
             draft.size_bytes += text_file.write(encoded)
-            # An example always comes as one piece.
+            # An example, like a chat, comes serialized as one piece. Plain text gives None.
             draft.example = example_in(piece)
-            if draft.example:  # it is judged by what it says, and not by how it is stored
+            if draft.example:  # hash and measure its text, and not its serialized form
                 self.has_examples = True
                 piece = draft.example.text
                 encoded = piece.encode()
@@ -259,8 +259,8 @@ class Spool:
             text_file.seek(self.bytes)  # the next document is written over it
             return
 
-        # A document's bucket decides later whether it is held out. Examples with the same key
-        # `held_out_by` get the same bucket, and so land in the same set.
+        # The hash bucket later decides between training, validation and test. A preference pair is
+        # hashed by its prompt (`held_out_by`), so that all pairs for one prompt stay together.
         if example and example.held_out_by:
             digest = hashlib.sha256(f"{seed} {example.held_out_by}".encode()).digest()
         bucket = int.from_bytes(digest[:2])  # two bytes give one of the `BUCKETS`
@@ -292,8 +292,7 @@ class Spool:
     def take_notes_of(self, other: "Spool") -> None:
         """Add another spool's notes, skipped files and dropped documents to this spool's.
 
-        The caller discards a held-out spool that has no documents. This keeps the reasons for the
-        data card.
+        The caller discards an empty validation or test spool, but must still report why it is so.
         """
         self.skipped += other.skipped
         self.dropped += other.dropped

@@ -65,15 +65,15 @@ def find_table(
 ) -> tuple[Table, str]:
     """Work out a table's layout from its start, and return it with the column to read.
 
-    That column is the first of an example's, like `prompt`, if the rows are examples. Otherwise it
-    is `data.text_field`, which the table may lack.
+    If the rows are examples, like chats, that column is the one that starts them, like `prompt`.
+    Otherwise it is `data.text_field`, which the table may lack.
     """
     # First try each word near the start that could name an example's column, like `prompt`.
     example_fields = dict.fromkeys(first_fields_in(head[:HEADER_CHARS]))
-    names_speakers = "role" in head or "from" in head
+    has_speaker_keys = "role" in head or "from" in head  # as in {"role": "user", ...}
     for field in example_fields:
         # A column like `messages` holds whole chats only if its cells say who speaks.
-        if field.lower() in WHOLE_EXAMPLES and not names_speakers:
+        if field.lower() in WHOLE_EXAMPLES and not has_speaker_keys:
             continue
         table = _table_with(head, field, delimiters)
         if field in table.columns and settings.takes_as_example(table.columns):
@@ -124,7 +124,7 @@ def _first_rows(head: str, delimiter: str) -> list[list[str]]:
     """Parse the first rows that are not blank, from a file's start."""
     reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
     rows = list(islice(filter(_has_text, reader), _ROWS_TO_LOOK_AT))
-    if len(rows) > 2:
+    if len(rows) > 2:  # always keep a header and one row
         rows.pop()  # `head` may end in the middle of the last row
     return rows
 
@@ -165,7 +165,7 @@ def _has_text(row: list[str]) -> bool:
 def table_records(
     file: TextIO, label: str, table: Table, field: str, settings: TextSettings, note: Note
 ) -> Records:
-    """Yield the rows below a table's header, by their columns' names. Refuse a damaged row."""
+    """Yield ("a.csv, line 3", row as a dict) below the header. `field` is the text's column."""
     columns = table.columns
     _check_columns(columns, label, field, settings)
     options = _reader_options(file, table, note)
@@ -197,7 +197,7 @@ def table_records(
 
 
 def _check_columns(columns: list[str], label: str, field: str, settings: TextSettings) -> None:
-    """Refuse a table that lacks the stated column, or has two of a name that may be read."""
+    """Raise if the user's text column is missing, or if a possible text column occurs twice."""
     if field in columns:
         may_be_read = [field]
     elif settings.is_field_stated or not columns:

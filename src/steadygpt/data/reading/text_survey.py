@@ -62,10 +62,11 @@ class TextPlace:
 
     @property
     def path(self) -> str:
-        """The place as `data.text_field` names it."""
+        """The JMESPath that reads this text, as a value for `data.text_field`."""
         if not self.links:
             return _spelled(self.route)
-        # Like `tree(comments[], &replies)[].text`, where `tree` follows the links to any depth.
+        # Recursive text gives `tree(comments[], &replies)[].text`: start at the root `comments[]`,
+        # follow the link `replies` to any depth, and read each object's `text`.
         root = _spelled(self.route[: self.root_steps])
         links = _listed([_spelled(link).removesuffix(Each.ITEM.value) for link in self.links])
         to_text = _spelled((Each.ITEM, *self.route[self.root_steps :]))
@@ -92,7 +93,7 @@ class TextPlace:
         return False
 
     def _add_link(self, route: Route) -> None:
-        """Record a new link, without any start that known links already cover.
+        """Record a link (the steps from a post to its replies), minus any known links at its start.
 
         With `replies[]` known, `replies[].replies[]` adds nothing, since `tree` follows a link
         repeatedly.
@@ -133,12 +134,12 @@ def _listed(paths: list[str]) -> str:
 
 
 def text_places(records: list[Any]) -> list[TextPlace]:
-    """Return the places at which these records hold prose, the one with the most first."""
+    """Find the JSON paths, like `messages[].text`, that hold prose. The largest comes first."""
     tally = _Tally()
     for record in records:
         tally.add(record, route=(), above={})
     places: list[TextPlace] = []
-    routes = _without_held_out(tally.routes_without_copies())
+    routes = _without_held_out(tally.routes_without_copies())  # each a path, as a tuple of steps
     positions = {route: position for position, route in enumerate(routes)}
     # Shallow routes come first. `absorb` merges a deeper route with the same kind of text, like
     # replies, into a shallower place, and returns whether it did.
@@ -150,15 +151,15 @@ def text_places(records: list[Any]) -> list[TextPlace]:
 
 
 def _without_held_out(routes: list[Route]) -> list[Route]:
-    """Leave out the routes that begin with a field like `test`, if one begins with `train`.
+    """Leave out the JSON paths that begin with a field like `test`, if one begins with `train`.
 
     The advice must not lead the user to train on a file's own test set.
     """
-    # `parts_in` gives the sets that a name stands for, like {"train"} for `train_sft`.
+    # `parts_in` gives the splits that a field's name stands for, like {"train"} for `train_sft`.
     sets_by_route = {route: parts_in(str(route[0])) if route else set() for route in routes}
     if {"train"} not in sets_by_route.values():
         return routes
-    # An ordinary field stands for no set. The empty set passes this test, so such a route stays.
+    # An ordinary field names no split. Its empty set passes this test, so it stays.
     return [route for route in routes if sets_by_route[route] <= {"train"}]
 
 
@@ -277,7 +278,7 @@ def _fields_of(value: Any) -> frozenset[str]:
 
 
 def advised(places: list[TextPlace], current_field: str | None = None) -> list[TextPlace]:
-    """Choose the places that the user is advised to read, and return them in the records' order.
+    """Choose the JSON paths to suggest for `data.text_field`, in the records' own order.
 
     `places` is sorted with the most text first. That first place is always chosen. So is any place
     with `ADVISED_SHARE` of the text, and `current_field`, the field that is read so far.
@@ -291,11 +292,12 @@ def advised(places: list[TextPlace], current_field: str | None = None) -> list[T
 
 
 def flag_for(places: list[TextPlace]) -> str:
-    """Return the flag that reads the text at these places.
+    """Return the `--data.text_field` option that reads the text at all these JSON paths.
 
     The fields of one object are read together, as in `turns[].[question, answer]`, and so in order.
     """
-    # Group the places that are fields of the same object. Any other place stands alone.
+    # Group fields by their parent object. A `route` is a path as a tuple of steps. Top-level
+    # fields, list items and recursive texts like replies (`links`) stand alone.
     by_object: dict[Route, list[TextPlace]] = defaultdict(list)
     for place in places:
         is_field = len(place.route) > 1 and isinstance(place.route[-1], str) and not place.links

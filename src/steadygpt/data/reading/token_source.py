@@ -114,7 +114,10 @@ class TokenSource:
     """
 
     def __init__(self, division: Division, settings: TextSettings, tokenizer: Tokenizer) -> None:
-        """Read the files' headers, and work out which range of the tokens each part gets."""
+        """Read the files' headers, and work out the token range of each part: train, val and test.
+
+        `division` says which of the source's files belong to which part.
+        """
         self.source = division.source
         self.tokenizer = tokenizer
         self.division = division
@@ -137,7 +140,7 @@ class TokenSource:
         parts_to_cut = division.parts_to_split(parts_with_files)
         val_fraction, test_fraction = settings.fractions(parts_to_cut)
         is_cut = (val_fraction or test_fraction) and token_counts["train"]
-        self.method = "cut" if is_cut else "none"
+        self.method = "cut" if is_cut else "none"  # how it was split, for the data summary
         self.ranges = _ranges(token_counts, val_fraction, test_fraction)
 
     def segments(self, part: Part, hashes: list[str]) -> list[Segment]:
@@ -163,7 +166,7 @@ class TokenSource:
         return segments
 
     def describe(self) -> tuple[SourceCard, list[str]]:
-        """Check and count every token. Return the source's card, and each file's SHA-256."""
+        """Check and count every token. Return the source's summary, and each file's SHA-256."""
         hashes = [cache.file_sha256(file) for file in self.files]
         card = SourceCard(
             self.source.name,
@@ -197,6 +200,8 @@ class TokenSource:
 
     def _skipped_files(self) -> dict[str, int]:
         """Count the source's unused files, by the reason for which each is left out."""
+        # `layouts` has all token files. One is unused if, say, it is val.bin and data.val_path
+        # gives another validation set.
         reasons = Counter(
             self.division.left_out[file] if file in self.layouts else "not a file of tokens"
             for file in set(self.source.files) - set(self.files)

@@ -74,6 +74,7 @@ def find_in_archive(name: str, path: Path, base: Path, exclude: Sequence[str]) -
             continue
         unpacked = _unpack(base / archive, str(archive))
         if unpacked:
+            # The empty route says that the user named this archive, and no folder around it.
             collect = partial(collect_files, exclude=exclude, route_to_archive=())
             source = local_source(name, path.relative_to(archive), unpacked.folder, collect)
             return replace(source, archives={unpacked.folder: str(archive)}) if source else None
