@@ -138,7 +138,7 @@ def _read_config_text(name: str) -> str:
         listing = f"These are shipped: {', '.join(shipped)}."
         hint = f"Did you mean {similar[0]}?" if similar else listing
         raise UserError(f"There is no config file {name}. {hint}")
-    try:
+    try:  # reading one character more than the limit reveals a file that is too large
         text = read_text(path, name, log.warning, MAX_CHARS + 1).rstrip(_DOS_END_OF_FILE)
     except PermissionError:
         raise UserError(f"{name} may not be read. Change its permissions.") from None
@@ -165,6 +165,7 @@ def _yaml_documents(text: str, name: str) -> list[yaml.Node]:
         return [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.value]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
+        # Text that was copied from Markdown may still have its code fences.
         remedy = "Remove the ``` lines." if "```" in text else "Check the indentation and colons."
         raise UserError(
             f"{name}, line {line}: not valid YAML ({error.problem}). {remedy}"

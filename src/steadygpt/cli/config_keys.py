@@ -80,7 +80,8 @@ class _ConfigCheck:
                 nonempty_entries.append((key_node, value_node))
         mapping.value = nonempty_entries
 
-        # The text is pure ASCII, which matters since the parser first tries it as a file's name.
+        # The parser first tries this text as a file name, so it must be encodable in any locale.
+        # `serialize` ensures that by escaping all non-ASCII characters.
         text = yaml.serialize(mapping)
         # Parse it once by itself, so that the error of a wrong value can name this file.
         with short_errors(self.parser, [], place=f"{self.config.name}: "):
@@ -126,7 +127,7 @@ class _ConfigCheck:
         return False
 
     def _refuse_unless_ignorable(self, key: str, value: yaml.Node, place: str) -> None:
-        """Refuse an entry that the parser does not know, unless the run can do without it."""
+        """Raise for a key that the parser does not know, except in the four harmless cases here."""
         # A run's `config.yaml` lists the settings of an add-on that has been deleted since. They do
         # no harm if they are idle: off, or at their defaults.
         if deleted_addon_of(key):
@@ -145,7 +146,7 @@ class _ConfigCheck:
                 log.warning("%s: %s has no effect, since %s.", place, key, reason)
             return
         # The user's class lacks a built-in setting. `checked_text` warns of all such keys at once.
-        # A size like `model.vocab_size` is unknown since the data decides it, so it is refused.
+        # `model.vocab_size` and `model.context_length` stay errors: only the data may set those.
         if key in self.builtin_keys and key not in _SIZES_FROM_THE_DATA:
             self.keys_class_lacks.append(key)
             return

@@ -1,7 +1,4 @@
-"""The table of commands, and running one of them without importing the others.
-
-The *base* is steadygpt without its add-ons, each of which may bring further commands.
-"""
+"""The table of commands, and running one of them without importing the others."""
 
 import difflib
 import importlib
@@ -41,7 +38,7 @@ _BASE_COMMANDS = {
 
 
 def _all_commands() -> dict[str, Command]:
-    """List the base's commands and then the add-ons', each with its module's whole name."""
+    """List the built-in commands and then the add-ons', each with its full import path."""
     commands = {}
     for name, command in _BASE_COMMANDS.items():
         commands[name] = command._replace(module=f"steadygpt.cli.commands.{command.module}")
@@ -58,7 +55,7 @@ OUTCOME_FILE = "STEADYGPT_OUTCOME_FILE"
 
 
 def function_of(name: str) -> Callable[..., Any]:
-    """Import the function of a command, or refuse a name that is none."""
+    """Import the function that implements a command. An unknown name raises a `UserError`."""
     if name not in COMMANDS:
         refuse_deleted_command(name)  # if a deleted add-on had it, this says which
         # `train` is what many would guess for `fit`, but is not spelled like it.
@@ -79,10 +76,10 @@ def execute(arguments: list[str], is_silent: bool = False, may_launch: bool = Tr
     try:
         with _notices_on_stderr(is_silent), redirect_stdout(output):
             function = function_of(name)
-            if name in FOR_SEVERAL_PROCESSES:
+            if name in FOR_SEVERAL_PROCESSES:  # only these can start other processes
                 finished_run = function(words, may_launch)  # None for `validate` and `test`
                 return getattr(finished_run, "result", None)
-            if COMMANDS[name].parses_itself:
+            if COMMANDS[name].parses_itself:  # otherwise its flags come from its signature
                 return function(words)
             from steadygpt.cli.arguments import call_with_arguments
 
@@ -136,10 +133,10 @@ def run(command: str | Sequence[str]) -> Any:
     `fit` returns a `RunResult`. A mistake or a failed run raises. A run that `trainer.max_time`
     stops returns, and one that a signal stops raises KeyboardInterrupt, once it is saved.
     """
-    warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's, in a notebook
+    warnings.filterwarnings("ignore", "IProgress not found")  # tqdm warns of this in notebooks
     arguments = _split(command) if isinstance(command, str) else [str(word) for word in command]
     try:
-        return _execute_here_or_apart(arguments or [""])
+        return _execute_here_or_apart(arguments or [""])  # "" is refused as an unknown command
     except Interrupted as interruption:
         if interruption.exit_status:  # a signal stopped it. After `max_time` the status is 0
             raise KeyboardInterrupt from None

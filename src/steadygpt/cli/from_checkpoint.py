@@ -1,8 +1,4 @@
-"""A command that goes on from a checkpoint: which one that is, and the settings that it brings.
-
-A *request* is the parsed command. A *launch* is one start of a run, which may be resumed many
-times. A *branch* is a new run that goes on from another run's checkpoint.
-"""
+"""A command that goes on from a checkpoint: which one that is, and the settings that it brings."""
 
 from copy import deepcopy
 from pathlib import Path
@@ -37,11 +33,12 @@ def checkpoint_for(request: Request) -> Checkpoint | None:
     if not ckpt_path:
         return None
     is_fit = request.command == "fit"
-    writes_to_run = is_fit and not request.is_branch
+    writes_to_run = is_fit and not request.is_branch  # `--branch` trains on in a new run's folder
     # Given a run's folder, `fit` takes the latest checkpoint, and other commands take the best.
     checkpoint = find_checkpoint(ckpt_path, request.root, latest=is_fit, writes=writes_to_run)
     refuse_run_of_deleted_addon(checkpoint.extras, trains=is_fit)
-    return checkpoint.without_tensors()  # the settings need none, and the file must not stay mapped
+    # Only its settings are needed here. Its tensors would keep the file memory-mapped.
+    return checkpoint.without_tensors()
 
 
 def _path_to_auto_resume(request: Request) -> str | None:
@@ -50,7 +47,8 @@ def _path_to_auto_resume(request: Request) -> str | None:
     `--auto_resume` lets the same command be repeated: the first launch starts a run, and each later
     launch resumes that run. The run is found by its `--name`, or else by its settings.
 
-    Side effect: this clears `request.is_branch` if an earlier launch has made the branch already.
+    With `--branch`, which forks a new run from a checkpoint, only the first launch forks. A later
+    launch resumes the fork, and clears `request.is_branch` as a side effect.
     """
     ckpt_path = request.config.ckpt_path
     run_name = request.config.get("name")
@@ -62,9 +60,9 @@ def _path_to_auto_resume(request: Request) -> str | None:
             earlier_branch = _experiment_of(request).branch_in(root, ckpt_path)
         if not earlier_branch:  # this is the first launch, so branch off from the named checkpoint
             return ckpt_path
-        request.is_branch = False  # resume that branch, and make no second one
+        request.is_branch = False
         return str(earlier_branch.path)
-    if ckpt_path in (None, "last"):
+    if ckpt_path in (None, "last"):  # the user has named no particular checkpoint
         run = holder_of(run_name, root) if run_name else _experiment_of(request).run_in(root)
         return str(run.path) if run else None
     # On the first launch the named checkpoint does not exist yet, and a new run starts.
@@ -72,14 +70,14 @@ def _path_to_auto_resume(request: Request) -> str | None:
 
 
 def _experiment_of(request: Request) -> Experiment:
-    """Describe what the command asks for, to be compared with what each earlier run has stored."""
+    """Collect the command's settings, for finding an earlier run that was started with them."""
     expand_model_names(request)  # a run has stored a model's path, and not a name like `best`
     settings = flatten(request.settings())
     return Experiment(
-        settings=scrubbed(settings),
+        settings=scrubbed(settings),  # without secrets, as a run stores them
         stated=request.stated & settings.keys(),
         defaults=flatten(request.defaults()),
-        criteria=request.criteria,
+        criteria=request.criteria,  # options that choose settings, like `--budget`
     )
 
 
@@ -103,17 +101,18 @@ def saved_config(request: Request, checkpoint: Checkpoint) -> Namespace:
     requested = flatten(request.settings())
     left_at_default = {key: value for key, value in defaults.items() if requested[key] == value}
     parser_keys = known_keys(request.parser)
-    keys_of_user_classes = [
+    keys_of_user_classes = [  # `STOCK_KEYS` are those of the built-in classes
         key for key in parser_keys if key.startswith(("model.", "data.")) and key not in STOCK_KEYS
     ]
-    # A checkpoint may come from anyone, so this leaves out each setting that could name code.
+    # A checkpoint is untrusted, so a saved value that names code to import is left out. If that
+    # setting is needed and `left_at_default`, this raises: the user must give it again.
     saved = restorable_settings(
         checkpoint, parser_keys, keys_of_user_classes, left_at_default, training=is_fit
     )
-    # Warn of the saved settings that today's source lacks, or refuse to resume without them.
+    # Warn of saved settings that no longer exist in the code, or refuse to resume without them.
     check_lost_settings(checkpoint, requested, is_resumed=is_fit and not request.is_branch)
 
-    # Where the checkpoint has no `data.*` setting, use the default by which its text was read.
+    # The checkpoint also records how its text was read. That fills in any `data.*` not in `saved`.
     data_defaults = flatten({"data": checkpoint.extras["data_defaults"]})
     known_data_defaults = {key: value for key, value in data_defaults.items() if key in parser_keys}
     settings = deepcopy(known_data_defaults | saved)  # the parser changes lists in place
@@ -136,7 +135,7 @@ def changes_since(request: Request, checkpoint: Checkpoint, stored: dict[str, An
     if has_new_end and has_old_record:
         new_model["decay_changes"] = None
         request.config.model.decay_changes = None
-    changed = changes(scrubbed(saved), scrubbed(stored), request.defaults())
+    changed = changes(scrubbed(saved), scrubbed(stored), request.defaults())  # ignoring secrets
     refuse_fixed_changes(changed, checkpoint.path, checkpoint.step)
     return changed
 
@@ -150,7 +149,7 @@ def implied_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     implied: dict[str, Any] = {"model.init_from": None}
     if checkpoint.has_tokenizer:
         implied["data.tokenizer"] = str(checkpoint.path)
-    if checkpoint.has_shape:
+    if checkpoint.has_shape:  # its sizes are known, unlike those of a user's arbitrary network
         implied["model.max_context_length"] = checkpoint.base_shape.context_length
     return implied
 

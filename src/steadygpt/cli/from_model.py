@@ -1,9 +1,7 @@
-"""A command that takes a stored model: its shape and tokenizer hold, whatever the config says.
+"""A command that takes a stored model: its architecture and tokenizer override the config's.
 
-The stored model is either a checkpoint that is resumed or scored, or the *base*: the model of
-`model.init_from`, which a fine-tune starts from. Its *shape* is its sizes and options. It has a
-*family* if transformers computes it, like a Gemma, and not our GPT. To *adopt* it is to write its
-settings over those of the config.
+The stored model is either a checkpoint that is resumed or scored, or the base model of a fine-tune,
+which `model.init_from` names.
 """
 
 import logging
@@ -27,7 +25,8 @@ log = logging.getLogger(__name__)
 def adopt_model(request: Request, device: torch.device | None) -> StoredModel | None:
     """Write the settings of the checkpoint's model, or of `model.init_from`, into the config.
 
-    Return the model of `model.init_from`, if this launch starts from it.
+    `model.init_from` names the base model of a fine-tune. Return that model, or None if there is
+    none or a checkpoint supplies the weights. `device` only serves to resolve `init_from: auto`.
     """
     config = request.config
     if config.get("model.init_from") == "auto":
@@ -54,14 +53,14 @@ def _choose_base_model(request: Request, device: torch.device | None) -> str | N
         return request.saved_settings.get("model", {}).get("init_from")
     choosers = seams.addons_with(ChoosesBaseModel)
     if not choosers:
-        raise seams.refusal("budget", "model.init_from auto")
+        raise seams.refusal("budget", "model.init_from auto")  # it needs the add-on `budget`
     return choosers[0].choose_base_model(request, device)
 
 
 def _adopt_checkpoint(request: Request, checkpoint: Checkpoint) -> None:
-    """Take the shape and the tokenizer of the checkpoint that is resumed or scored."""
+    """Copy the checkpoint's architecture settings and its tokenizer into the config."""
     if not checkpoint.has_shape or request.has_other_network:
-        return
+        return  # the user's own kind of network, which our architecture settings do not describe
     tokenizer = request.saved_settings.get("data", {}).get("tokenizer")
     adopted = _settings_of(checkpoint, tokenizer or str(checkpoint.path))
     # A checkpoint from a user's own Trainer stores no settings. If it has adapters, like LoRA's,
@@ -75,7 +74,10 @@ def _adopt_checkpoint(request: Request, checkpoint: Checkpoint) -> None:
 
 
 def _adopt_base(request: Request, base: StoredModel, name: str) -> None:
-    """Take the shape and tokenizer of `model.init_from`, and its dropout unless one is stated."""
+    """Copy the base model's architecture settings, tokenizer and dropout into the config.
+
+    `name` is the value of `model.init_from`. A dropout that the user has set is kept.
+    """
     adopted = _settings_of(base, tokenizer=name)
     if base.family:  # a model like Gemma, whose dropout is in its own config.json
         _warn_of_gpt_settings(request, base.family, adopted)
@@ -94,7 +96,7 @@ def _adopt_base(request: Request, base: StoredModel, name: str) -> None:
 
 
 def _warn_of_gpt_settings(request: Request, family: Family, adopted: dict[str, Any]) -> None:
-    """Warn of each changed setting that only our GPT reads, when the base is another family.
+    """Warn of each changed setting that only our GPT reads, when fine-tuning a model like Gemma.
 
     `adopted` has the settings that the base model overwrites. Those get a notice of their own.
     """
@@ -115,7 +117,7 @@ def _settings_of(model: StoredModel, tokenizer: str) -> dict[str, Any]:
 
     `tokenizer` is the name or path by which `data.tokenizer` finds the model's tokenizer.
     """
-    if model.family:
+    if model.family:  # a model like Gemma, which transformers runs in place of our GPT
         sizes = model.family.as_settings()
     else:
         sizes = {name: getattr(model.base_architecture, name) for name in NETWORK_SETTINGS}
@@ -150,7 +152,7 @@ def _write_settings(
 
 
 def notes_on(base: StoredModel) -> dict[str, Any]:
-    """Collect what the add-ons want the run to store about its base, which may be gone later."""
+    """Collect what add-ons want a fine-tune to record of its base model, which may be deleted."""
     notes: dict[str, Any] = {}
     for addon in seams.addons_with(NotesBase):
         notes |= addon.notes_on_base(base)

@@ -13,10 +13,10 @@ from steadygpt.training.trainer import CPU_PROCESSES, SHARDED, asks_for_several
 def settle_device(config: Namespace, command: str) -> torch.device | None:
     """Choose `trainer.accelerator`, write it into the config, and return its device.
 
-    Return None if this machine lacks that device.
+    Return None if this machine lacks that device. This also caps torch's caches of CPU kernels.
     """
     trainer = config.trainer
-    if command != "prepare":  # which runs no network
+    if command != "prepare":  # `prepare` only tokenizes, so it needs no accelerator
         has_several_processes = asks_for_several(trainer.as_dict())
         trainer.accelerator = choose_accelerator(trainer.accelerator, has_several_processes)
     limit_kernel_caches()  # must come before torch runs its first bf16 kernel on a CPU

@@ -37,7 +37,7 @@ def no_such_setting(key: str, keys: list[str], prog: str) -> str:
     `prog` is the command, like "steadygpt fit".
     """
     addon = deleted_addon_of(key)
-    if addon:
+    if addon:  # a key without a dot is an option, which is shown as a flag: `--budget`
         return str(seams.refusal(addon, key if "." in key else f"--{key}"))
     similar = _similar_keys(key, keys)
     hint = f"Did you mean {' or '.join(similar)}?" if similar else f"See {prog} --help."
@@ -80,7 +80,7 @@ def _first_unknown_flag(arguments: list[str], keys: list[str]) -> str | None:
 def _shortened(complaint: str) -> str:
     """Put jsonargparse's complaint about a value on one line, in plainer words."""
     lines = [line.strip() for line in complaint.splitlines() if line.strip()]
-    if len(lines) > _MOST_LINES_OF_ONE_TYPE:
+    if len(lines) > _MOST_LINES_OF_ONE_TYPE:  # the setting takes several types, each with its error
         lines = _gist_of_union_complaint(lines)
     text = " ".join(lines).replace("Parser key", "Wrong value for").replace("typing.", "")
     return text[:_MOST_CHARS]
@@ -102,6 +102,7 @@ def _gist_of_union_complaint(lines: list[str]) -> list[str]:
         reason_without_value = reason.partition(". Got value")[0]
         reasons.append(reason_without_value.rstrip(".") + ".")
     heading = lines[0]
+    # A value with a parenthesis, like the parser's own `Namespace(...)`, is not shown.
     value_lines = [line for line in lines if line.startswith("Given value:") and "(" not in line]
     return [heading, *reasons, *value_lines[-1:]]
 

@@ -33,9 +33,10 @@ _FLAT: dict[str, Any] = {"fail_untyped": False, "instantiate": False, "sub_confi
 
 
 def classes_in(arguments: list[Argument], command: str) -> dict[str, Any]:
-    """Import the module's and the data's class, which decide what settings there are.
+    """Return the LightningModule class under "model", and the data module's under "data".
 
-    Importing runs code, so this takes the user's own words, and never a checkpoint's settings.
+    A class that cannot be imported, or that does not suit the `command`, is refused. Importing runs
+    code, so the names come only from flags and config files, and never from a checkpoint.
     """
     _check_classes_of_model(arguments)
     classes = {group: _class_of_group(arguments, group) for group in STOCK}  # "model" and "data"
@@ -63,7 +64,7 @@ def _check_classes_of_model(arguments: list[Argument]) -> None:
 
 
 def _class_of_group(arguments: list[Argument], group: str) -> type:
-    """Return the class that `--model` or `--data` names, or else ours."""
+    """Return the class that `--model` or `--data` names, or else the built-in one."""
     name = stated_class(arguments, f"{group}.class_path")
     if not name:
         return STOCK[group]
@@ -131,7 +132,8 @@ def _add_model_and_data(
     `classes` has the module's class under "model", and the data module's under "data".
     `has_gpt_class` says that `model.network` names a subclass of `GPT`.
     """
-    # These arguments get no flag: the data gives the sizes, and a stored model gives the family.
+    # These get no flag: the data decides `SIZES` (`vocab_size` and `context_length`), and a loaded
+    # model decides `family` (a kind of model other than our GPT, like Gemma).
     skipped: dict[str, Any] = {"model": {*SIZES, "family"}}
     if has_gpt_class:
         skipped["model"].add("network")  # it is added below, with a type that fits a `GPT`

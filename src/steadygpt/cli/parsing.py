@@ -23,7 +23,7 @@ _OVERLONG_NUMBER = re.compile(rf"(--[\w.]+=)?-?\d{{{MOST_DIGITS + 1},}}")
 log = logging.getLogger(__name__)
 
 
-@lru_cache(maxsize=1)  # a command asks for each config, and the parser is slow to answer
+@lru_cache(maxsize=1)  # this is called for every config file, and `get_defaults` is slow
 def known_keys(parser: ArgumentParser) -> list[str]:
     """Return the dotted key of each setting and option that the parser takes."""
     return list(parser.get_defaults().keys())

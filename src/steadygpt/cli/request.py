@@ -94,7 +94,7 @@ class Request:
 
     @property
     def has_other_network(self) -> bool:
-        """Whether `model.network` names a network that is no `GPT`, and so has no shape of ours."""
+        """Whether `model.network` names a non-`GPT` network, which our sizes do not describe."""
         return bool(self.config.get("model.network")) and not self.gpt_class
 
     @property
@@ -112,9 +112,10 @@ class Request:
         return not any(overridden(kind) for kind in classes if kind)
 
     def takes(self, key: str) -> bool:
-        """Tell whether the command has this `model.*` or `data.*` setting, with our meaning.
+        """Tell whether the command has this built-in `model.*` or `data.*` setting.
 
-        A user's class may lack a setting of ours, or mean something else by its name.
+        A user's class may lack it. And unless the class derives from the built-in one (in `STOCK`),
+        an argument of the same name may mean something else, so it does not count.
         """
         group = key.partition(".")[0]
         return key in self.config and issubclass(self.classes[group], STOCK[group])
@@ -209,7 +210,8 @@ def _check_request(request: Request) -> None:
     Warn too if a flag like `--data.path` is repeated, since only its last source is read.
     """
     models = stated_models(request)
-    # A checkpoint has its own weights and tokenizer, and a user's class may know more names.
+    # Skip this with a checkpoint, which has its own weights and tokenizer, and with a class other
+    # than the built-in ones (`STOCK`), which may accept other names.
     if models and not request.checkpoint and request.classes == STOCK:
         from steadygpt.runs.names import require_model
 

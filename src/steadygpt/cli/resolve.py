@@ -1,8 +1,7 @@
 """From what a command asks for to the settings of its run. Only an add-on reads text here.
 
 A *request* is the parsed command, whose `config` is completed here in place. A *launch* is one
-start of a run, which may be resumed many times. The *base* is the model of `model.init_from`, which
-a fine-tune starts from. Its *conventions* are its special tokens and its chat template.
+start of a run, which may be resumed many times.
 """
 
 from functools import partial
@@ -46,7 +45,7 @@ def resolve(request: Request, may_launch: bool = True) -> Settings:
 
 
 def seed_run(request: Request) -> None:
-    """Fix the run's seed, and seed whatever objects its arguments will build."""
+    """Write the run's seed into the config, and seed the generators before any object is built."""
     request.config.seed_everything = seed_of(request)
     seed_everything(request.config.seed_everything, verbose=False)
 
@@ -60,12 +59,12 @@ def settle(request: Request) -> Start:
     assumed = request.assumed_hardware  # set by a command that only plans a run
     device = assumed.device if assumed else settle_device(config, request.command)
 
-    # A stored model brings its own shape, and the add-ons may choose what is still open.
+    # A checkpoint or a fine-tune's base model overrides the config's architecture and tokenizer.
     base = _adopt_model(request, device)
     # The base's sizes: a `family` if it is a model like Gemma, and otherwise a GPT's architecture.
     base_shape = (base.family or base.base_architecture) if base else None
-    conventions = _conventions_of(base)
-    choices = {}
+    conventions = _conventions_of(base)  # its special tokens and chat template
+    choices = {}  # the add-ons may choose settings that are still open, as for `--budget`
     for addon in seams.addons_with(ChoosesSettings):
         choices.update(addon.choose_settings(request, device, base_shape, conventions))
     precision = precision_of(request, device, config.get("model.emb_dim") or 0)
@@ -94,15 +93,15 @@ def settle(request: Request) -> Start:
         conventions=conventions,
         base_shape=base_shape,
         scores_other_text=scores_other_text,
-        is_field_typed=is_typed(request.arguments, "data.text_field"),
+        is_field_typed=is_typed(request.arguments, "data.text_field"),  # chosen by the user
     )
 
 
 def _adopt_model(request: Request, device: torch.device | None) -> "StoredModel | None":
-    """Write the sizes and the tokenizer of a checkpoint, or of the base, into the config.
+    """Write the sizes and the tokenizer of a checkpoint, or of `model.init_from`, into the config.
 
-    Return the base if this launch starts from it, and else None. A command that scores is refused
-    if it has neither.
+    Return the model of `model.init_from` if the weights come from it, and else None. `validate`,
+    `test` and `predict` are refused if they have neither source of weights.
     """
     base = None
     if request.checkpoint or request.config.get("model.init_from"):
@@ -115,7 +114,7 @@ def _adopt_model(request: Request, device: torch.device | None) -> "StoredModel 
 
 
 def _conventions_of(base: "StoredModel | None") -> Conventions:
-    """Return the base's special tokens and chat template, or the defaults if there is no base."""
+    """Return the special tokens and chat template of a fine-tune's base model, or the defaults."""
     if not (base and base.has_tokenizer):
         return Conventions()
     from steadygpt.inference.loading import conventions_of
@@ -183,7 +182,7 @@ def _apply_implied_settings(request: Request) -> None:
 
 
 def _check_settings(request: Request, precision: str) -> None:
-    """Refuse mistaken settings, and tell a new run of those that have no effect."""
+    """Refuse invalid settings. Without a checkpoint, also warn of those that have no effect."""
     config = request.config
     is_new_fit = request.command == "fit" and not request.checkpoint
     setting_checks.refuse_mistakes(config, request.gpt_class, is_new_fit, bool(request.checkpoint))

@@ -48,7 +48,7 @@ def refuse_mistakes(
     clip_key = "trainer.gradient_clip_val"
     RULES[clip_key].check(clip_key, config[clip_key])
 
-    # The sizes come from the text, so any valid ones stand in for them.
+    # These two depend on the text, which is not read yet, so 1 is a placeholder.
     model = vars(config.model) | {"vocab_size": 1, "context_length": 1}
     names = [field.name for field in fields(ModelSettings)]
     is_our_module = config.model.class_path in (None, *MODULES_OF_ADDONS)
@@ -66,8 +66,8 @@ def refuse_mistakes(
     if not has_checkpoint:  # a checkpoint may hold another kind of model than these sizes describe
         check_shape_settings(model, own_network)
     if is_new_fit and config.trainer.max_steps > 0 and isinstance(model["schedule"], str):
-        # The schedule is built only for its check that the warmup fits into the run. A horizon is
-        # the step at which the decay ends.
+        # The schedule is built only for its check that the warmup fits into the run.
+        # `earlier_horizon` gives it the run's length, and `steps=0` turns off its other check.
         Schedule.from_settings(model, steps=0, earlier_horizon=config.trainer.max_steps)
 
 

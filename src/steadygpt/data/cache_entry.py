@@ -1,9 +1,4 @@
-"""Where a corpus and its learned tokenizer lie in the cache.
-
-A `Division` is one source, with the set that each of its files is in. *Conventions* are how a model
-expects its text to be framed, like a chat template. An *example* is a row that stays whole, like a
-chat.
-"""
+"""Where a corpus and its learned tokenizer lie in the cache."""
 
 from pathlib import Path
 
@@ -34,14 +29,14 @@ class CacheEntry:
         conventions: Conventions | None,
     ) -> None:
         """Hash the sources' files, and name the entry by them and by how they are read."""
-        self.divisions = divisions
+        self.divisions = divisions  # each source, with its split into train, val and test files
         self.settings = settings
         self.reader = reader
-        self.tokenizer = tokenizer  # or the kind to learn from the text, like `bpe`
+        self.tokenizer = tokenizer  # a string, like "bpe", names a kind to train on the text
         self.bpe_vocab_size = bpe_vocab_size
-        self.conventions = conventions or Conventions()
-        # For each source: a hash of its files' contents, and whether it is a folder, a glob or the
-        # like, whose files may be skipped.
+        self.conventions = conventions or Conventions()  # special tokens and chat template
+        # For each source: a hash of its files' contents, and whether it is a collection of files
+        # (like a folder or a glob), some of which may be skipped.
         self.contents = [
             (fingerprint(division.source, formats.suffix_of), division.source.is_collection)
             for division in divisions
@@ -65,7 +60,8 @@ class CacheEntry:
         """Return the folder of the tokens that this tokenizer makes of the text."""
         conventions = tokenizer.conventions
         key_parts: list[object] = [self.key, tokenizer.sha256]
-        if conventions.opening_tokens or conventions.chat_template:  # they change the tokens
+        # Opening tokens (like BOS) and a chat template change how the same text is encoded.
+        if conventions.opening_tokens or conventions.chat_template:
             key_parts += [
                 conventions.opening_tokens,
                 conventions.chat_template,
@@ -83,6 +79,7 @@ class CacheEntry:
             except Exception:  # missing or damaged; the library raises nothing narrower
                 return None
         tokenizer = tokenizer.with_conventions(self.conventions)
+        # Examples, like chats, were encoded with a chat template and its special tokens added.
         has_examples = self.examples_marker().exists()
         if has_examples:
             tokenizer = self.reader.example_kind().tokenizer_for(tokenizer)

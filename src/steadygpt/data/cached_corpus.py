@@ -26,7 +26,7 @@ def cached_corpus(tokens_sha256: str, tokenizer: Tokenizer) -> Corpus | None:
             corpus = Corpus.open(manifest.parent, tokenizer)
             # `in_place` lists the user's own files of tokens, which are outside the cache.
             if corpus and not corpus.in_place:
-                corpus.hold_open(token_sources={})
+                corpus.hold_open(token_sources={})  # opens its files, none of which is the user's
                 return corpus
     return None
 

@@ -1,8 +1,7 @@
 """The data card: what a corpus holds, and what is amiss with it.
 
 A *part* is the training, validation or test set. An *example* is a row that stays whole, like a
-chat. A *window* is one sequence that the model is given. A token is *scored* if it counts in the
-loss.
+chat. A token is *scored* if it counts in the loss.
 """
 
 from dataclasses import dataclass, field
@@ -42,7 +41,7 @@ class Amount:
         self.lost_bytes = min(self.lost_bytes + size_bytes, self.bytes)
 
     def describe(self) -> str:
-        """Return its sizes in a line, with a second line for any examples."""
+        """Return its sizes in a line. A second counts any chats and their tokens in the loss."""
         tokens = counted(self.tokens, "token")
         line = f"{tokens}, {display.size(self.bytes)}, {counted(self.documents, 'document')}"
         if not self.has_examples:
@@ -63,10 +62,10 @@ class SourceCard:
     dropped_documents: dict[str, int]  # how many, for each reason
     notes: list[str]
     parts: dict[str, Amount] = field(default_factory=dict)
-    share: float = 0.0  # of the training windows
+    share: float = 0.0  # of the training sequences
     format: str = "text"  # or `records`, `chats` or `tokens`
     val_unlikeness: float = 0.0  # how far a held-out end is from the rest, from 0 to 1
-    cut_chats: int = 0  # that are longer than a window
+    cut_chats: int = 0  # that are longer than the context
     test_only: bool = False
     revision: str = ""  # of a dataset of the hub, on which a resumed run goes on
     opened_files: dict[str, int] = field(default_factory=dict)  # by add-ons, like {"PDF": 3}
@@ -81,12 +80,12 @@ class SourceCard:
 
     @property
     def has_examples(self) -> bool:
-        """Whether it has rows that each fill a window of their own."""
+        """Whether its rows are examples, like chats, each of which is a sequence of its own."""
         return self.format == EXAMPLE_FORMAT
 
     @property
     def has_cut_examples(self) -> bool:
-        """Whether any example, like a chat, was cut short because it is longer than a window."""
+        """Whether any example, like a chat, was cut short because it is longer than the context."""
         return bool(self.cut_chats)
 
     @property
@@ -99,7 +98,7 @@ class SourceCard:
     def describe(self) -> str:
         """Return a line on the source, and lines on the files opened and on what was left out."""
         lines = [f"{self.name}: {counted(self.files, 'file')}, {self.use}, split: {self.split}"]
-        for kind, count in self.opened_files.items():
+        for kind, count in self.opened_files.items():  # files that an add-on has read, like PDFs
             lines.append(f"opened {counted(count, 'file')}: {kind}")
         for reason, count in self.skipped_files.items():
             lines.append(f"skipped {counted(count, 'file')}: {reason}")
