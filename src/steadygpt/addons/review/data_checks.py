@@ -45,12 +45,11 @@ def data(plan: Plan, finding: Finding) -> None:
 
 
 def dedup(plan: Plan, finding: Finding) -> None:
-    """Check that the documents are cleaned, and that no validation text is also trained on."""
+    """Check deduplication, quality filtering, and overlap of validation and training text."""
     if plan.documents == 1:
         finding.ok("It is one document, so there is none to remove.")
     else:
-        # Each of these two fields is True, False, or None if it is not stated. `unstated` does
-        # nothing if no field is missing.
+        # Both fields are True, False or None (not stated). Ask the user for any that is None.
         finding.unstated(*plan.missing("dedup", "quality_filter"))
         if plan.dedup is False:
             finding.warn("Duplicates are not removed.", "Remove them: data.dedup near.")
@@ -80,7 +79,7 @@ def tokenizer(plan: Plan, finding: Finding) -> None:
     embedding_share = embedding_parameters / plan.parameters
     # FLOPs go with the parameters that are multiplied. An untied embedding is only looked up.
     looked_up_parameters = 0 if plan.tie_weights else matrix_parameters
-    # The head counts in any case, even if a plan file states too few parameters to hold it.
+    # `max` keeps the head's share at most 100%, even if the stated parameter count is too low.
     multiplied_parameters = max(plan.parameters - looked_up_parameters, matrix_parameters)
     head_flops_share = matrix_parameters / multiplied_parameters
     message = (
@@ -88,12 +87,12 @@ def tokenizer(plan: Plan, finding: Finding) -> None:
         f"about {head_flops_share:.0%} of the FLOPs."
     )
 
-    product = f"{matrices} x {plan.vocab_size:,} x {plan.emb_dim:,}"
-    finding.show(f"{product} = {brief(embedding_parameters)}")
+    factors = f"{matrices} x {plan.vocab_size:,} x {plan.emb_dim:,}"
+    finding.show(f"{factors} = {brief(embedding_parameters)}")
     if plan.context_length and plan.bytes_per_token:
         context_bytes = plan.context_length * plan.bytes_per_token
-        product = f"{plan.context_length:,} x {plan.bytes_per_token:.2f}"
-        finding.show(f"context: {product} = {context_bytes:,.0f} bytes")
+        factors = f"{plan.context_length:,} x {plan.bytes_per_token:.2f}"
+        finding.show(f"context: {factors} = {context_bytes:,.0f} bytes")
 
     # A fine-tune cannot choose its vocabulary, so there is nothing to warn of.
     if plan.init_from:
@@ -118,7 +117,7 @@ def _vocabulary_problems(
     if embedding_share > LARGEST_EMBEDDING_SHARE:
         problems.append("The embeddings are most of the model.")
 
-    corpus_tokens = plan.unique_tokens or plan.tokens
+    corpus_tokens = plan.unique_tokens or plan.tokens  # the length of one epoch
     if corpus_tokens:
         uses = corpus_tokens / vocab_size
         finding.show(f"uses of a token: {brief(corpus_tokens)} / {vocab_size:,} = {brief(uses)}")
@@ -152,7 +151,7 @@ def tokens_per_parameter(plan: Plan, finding: Finding) -> None:
     if not (plan.parameters and plan.tokens):
         finding.unstated(*plan.missing("parameters", "tokens"))
         return
-    unique_tokens = plan.unique_tokens or plan.tokens
+    unique_tokens = plan.unique_tokens or plan.tokens  # the corpus's size; by default, one epoch
     epochs = plan.tokens / unique_tokens
     fresh_tokens = effective_tokens(plan.tokens, unique_tokens)
     ratio = fresh_tokens / plan.parameters
@@ -211,7 +210,7 @@ def from_scratch(plan: Plan, finding: Finding) -> None:
     """Ask for a reason to train from random weights, since fine-tuning is far cheaper."""
     if plan.init_from:
         finding.ok(f"It fine-tunes {plan.init_from}.")
-    else:
+    else:  # `run_check` turns this status into ok if the user has given a reason
         finding.add(
             "unstated",
             "Nothing says why fine-tuning an existing model would not serve.",

@@ -38,7 +38,8 @@ class Device:
         self.name = device_name(device)
         is_cuda = device.type == "cuda"
         gpu = gpus.recognize(self.name) if is_cuda else None
-        self.peak_flops = gpu.flops if gpu else None  # for 16 bits, so it bounds every dtype
+        # The rated FLOP/s in 16 bits, which no dtype exceeds. None unless the GPU is a known model.
+        self.peak_flops = gpu.flops if gpu else None
         self.types = ["float32", "bfloat16", "float16"]
         if is_cuda and not has_bf16(device):
             self.types.remove("bfloat16")
@@ -137,22 +138,24 @@ def fp32_flops_by_size(products: list[Product]) -> dict[int, Spread]:
     """
     flops_by_size = {}
     for product in products:
-        if not product.flops:
+        if not product.flops:  # None marks a faulty timing: faster than the device's peak
             return {}
         if product.dtype == "float32":
             flops_by_size[product.size] = product.flops
     return flops_by_size
 
 
-def measure_gains(gpu: Device, on_gpu: list[Product], on_cpu: list[Product]) -> list[Gain]:
+def measure_gains(
+    gpu: Device, gpu_timings: list[Product], cpu_timings: list[Product]
+) -> list[Gain]:
     """Work out a GPU's speed-up over the CPU, for each matrix size that both were timed at.
 
     The GPU is also timed anew at each size, now with the transfer of the matrices included.
     The result is empty if any timing on either device was faulty.
     """
-    cpu_flops_by_size = fp32_flops_by_size(on_cpu)
+    cpu_flops_by_size = fp32_flops_by_size(cpu_timings)
     gains = []
-    for size, gpu_flops in fp32_flops_by_size(on_gpu).items():
+    for size, gpu_flops in fp32_flops_by_size(gpu_timings).items():
         if size not in cpu_flops_by_size:
             continue
         cpu_flops = cpu_flops_by_size[size]

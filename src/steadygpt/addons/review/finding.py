@@ -66,8 +66,8 @@ Check = Callable[[Plan, Finding], None]
 def run_check(check: Check, plan: Plan, source: str = "") -> Finding:
     """Run a check on the plan, and return its finding. `source` is the paper behind the check.
 
-    If the user has given a reason for this check, a warning or a missing fact becomes ok. A failure
-    stays.
+    The user can waive a check by giving a reason under its name. That turns the status "warn" or
+    "unstated" into "ok", but never "fail".
     """
     finding = Finding(check.__name__, source)
     check(plan, finding)

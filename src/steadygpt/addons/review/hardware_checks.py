@@ -2,7 +2,6 @@
 
 A *plan* is what is known of a run before it starts, from a config or a plan file. A field of None
 is not stated. A check reads the plan, and writes its result and its calculation into a `Finding`.
-`plan.engine` describes how steadygpt itself would train, and is None for a plan file.
 """
 
 from steadygpt.addons.review.cost_model import ring_bytes
@@ -17,7 +16,7 @@ def parallelism(plan: Plan, finding: Finding) -> None:
     if not (plan.devices and plan.devices_per_node):
         finding.unstated(*plan.missing("nodes", "devices_per_node"))
         return
-    # The stated number of model copies, or else as many as the devices can hold.
+    # The data-parallel size: as stated, or else devices // (tensor x pipeline).
     replicas = plan.data_parallel or plan.replicas
     tensor = plan.tensor_parallel or 1
     pipeline = plan.pipeline_parallel or 1
@@ -37,6 +36,7 @@ def parallelism(plan: Plan, finding: Finding) -> None:
         return
     if plan.layers and pipeline > plan.layers:
         finding.fail(f"{pipeline} stages need more than {plan.layers} layers.", "Use fewer stages.")
+    # `ok` only adds its message. An earlier warning or failure stands.
     finding.ok(f"{plan.devices:,} devices: {sizes}." if plan.devices > 1 else "One device.")
     _show_gradient_traffic(plan, finding, replicas)
     _show_tensor_traffic(plan, finding, replicas)
@@ -51,7 +51,7 @@ def _show_gradient_traffic(plan: Plan, finding: Finding, replicas: int) -> None:
     # An all-reduce passes the data round twice. ZeRO stage 3 does so three times: once for the
     # gradients, and twice to gather the weights.
     factor = 1.5 if plan.zero_stage == 3 else 1
-    sent_bytes = factor * ring_bytes(gradient_bytes, replicas)
+    sent_bytes = factor * ring_bytes(gradient_bytes, replicas)  # sent in one ring all-reduce
     finding.show(
         f"each sends {factor:g} x 2 x {replicas - 1} / {replicas} x {size(gradient_bytes)} of "
         f"gradients = {size(sent_bytes)} a step"
@@ -59,7 +59,7 @@ def _show_gradient_traffic(plan: Plan, finding: Finding, replicas: int) -> None:
 
 
 def _show_tensor_traffic(plan: Plan, finding: Finding, replicas: int) -> None:
-    """Show what each device sends in a step to join the layers that tensor parallelism splits."""
+    """Show the bytes that each device sends per step in tensor parallelism's ring all-reduces."""
     tensor_devices = plan.tensor_parallel or 1
     pipeline_stages = plan.pipeline_parallel or 1
     if tensor_devices == 1:
@@ -93,12 +93,13 @@ def precision(plan: Plan, finding: Finding) -> None:
             "Keep an fp32 copy of them, as mixed precision does, or round stochastically.",
         )
 
-    # Only bf16 can be missing from a device.
+    # bf16 needs hardware support. A GPU in our table of models that lacks it is a failure. This
+    # machine's own device (`plan.engine`), such as an older CPU, emulates it, slowly.
     if plan.precision != "bf16":
         return
     if plan.known_gpu and not plan.known_gpu.has_bf16:
         finding.fail(f"A {plan.known_gpu.name} has no bf16.", "Use fp16 with loss scaling.")
-    elif plan.engine and not plan.engine.has_bf16:  # this machine's own device, like an older CPU
+    elif plan.engine and not plan.engine.has_bf16:
         finding.warn("This device has no bf16, and can be 100 times slower with it.", "Use fp32.")
 
 

@@ -2,8 +2,7 @@
 
 A *plan* is what is known of a run before it starts, from a config or a plan file. A field of None
 is not stated. `plan.engine` describes how steadygpt itself would train, and is None for a plan
-file. Its `shape` is the GPT's architecture. The *states* are the weights, the gradients and the
-optimizer's state.
+file.
 """
 
 from dataclasses import dataclass, replace
@@ -61,7 +60,7 @@ def bytes_per_parameter(plan: Plan) -> ParameterBytes:
 
 def count_shards(plan: Plan) -> int:
     """Count the devices over which a sharded tensor is spread."""
-    if plan.engine and plan.engine.within_machine:  # each machine holds a whole set of shards
+    if plan.engine and plan.engine.within_machine:  # hybrid FSDP shards only within each node
         return plan.devices_per_node or 1
     return plan.replicas
 
@@ -74,25 +73,25 @@ def estimate(plan: Plan, stage: int) -> Memory:
     parameters = (plan.parameters or 0) / plan.model_parallel
     sizes = bytes_per_parameter(plan)
     shards = count_shards(plan)
-    states = Memory(
+    model_states = Memory(
         weights=parameters * sizes.weight / (shards if stage >= 3 else 1),
         gradients=parameters * sizes.gradient / (shards if stage >= 2 else 1),
         optimizer=parameters * sizes.optimizer / (shards if stage >= 1 else 1),
     )
-    if plan.engine:
-        return _estimate_for_steadygpt(plan, plan.engine, stage, states)
-    return _estimate_for_any_trainer(plan, states)
+    if plan.engine:  # set only for a steadygpt config, whose details allow a closer estimate
+        return _estimate_for_steadygpt(plan, plan.engine, stage, model_states)
+    return _estimate_for_any_trainer(plan, model_states)
 
 
-def _estimate_for_any_trainer(plan: Plan, states: Memory) -> Memory:
-    """Add the activations and the logits to `states`, for a plan file, whose trainer is unknown.
+def _estimate_for_any_trainer(plan: Plan, model_states: Memory) -> Memory:
+    """Add activations and logits to the weights, gradients and optimizer, for a generic trainer.
 
     The numbers are those of Korthikanti et al., arXiv 2205.05198, with sequence parallelism, which
     divides the tokens among the tensor-parallel devices. A pipeline of n stages saves nothing: its
     first stage has 1 / n of the layers, but holds the activations of n batches.
     """
     if not (plan.layers and plan.emb_dim and plan.context_length and plan.batch_size):
-        return states
+        return model_states
     tokens = plan.batch_size * plan.context_length / (plan.tensor_parallel or 1)
 
     # The bytes kept for one token, in 16 bits. The factors 34 and 5 are the paper's.
@@ -108,41 +107,41 @@ def _estimate_for_any_trainer(plan: Plan, states: Memory) -> Memory:
     precision_factor = 2 if plan.precision == "fp32" else 1  # fp32 takes twice the bytes
     activation_bytes = tokens * token_bytes * precision_factor
     logits_bytes = FP32_BYTES * tokens * (plan.vocab_size or 0)
-    return replace(states, activations=activation_bytes, logits=logits_bytes)
+    return replace(model_states, activations=activation_bytes, logits=logits_bytes)
 
 
-def _estimate_for_steadygpt(plan: Plan, engine: Engine, stage: int, states: Memory) -> Memory:
-    """Estimate the memory of a steadygpt run, from the `states` of plain AdamW training.
+def _estimate_for_steadygpt(plan: Plan, engine: Engine, stage: int, model_states: Memory) -> Memory:
+    """Estimate one device's memory for a steadygpt run, whose training options `engine` holds.
 
-    Frozen weights, Muon and weight averaging change the states. Then the activations, the logits
-    and the buffers of a step are added.
+    `model_states` has the weights, gradients and optimizer state under plain AdamW. Adjust them for
+    LoRA (`trained_share` < 1), Muon and weight averaging, then add activations, logits and buffers.
     """
-    states = Memory(
+    model_states = Memory(
         # Extra weights are frozen ones beside the model's, like a teacher's.
-        weights=states.weights * (1 + engine.extra_weights_share),
-        gradients=engine.trained_share * states.gradients,
-        optimizer=engine.trained_share * states.optimizer,
+        weights=model_states.weights * (1 + engine.extra_weights_share),
+        gradients=engine.trained_share * model_states.gradients,
+        optimizer=engine.trained_share * model_states.optimizer,
         overhead=CPU_PROCESS_BYTES if engine.on_cpu else CUDA_CONTEXT_BYTES,
     )
     shape = engine.shape
     if shape is None:  # a user's own network, whose activations are unknown
-        return states
+        return model_states
     assert plan.parameters and plan.batch_size and plan.context_length
 
-    optimizer_bytes = states.optimizer
+    optimizer_bytes = model_states.optimizer
     if engine.muon:  # for the blocks' matrices, Muon keeps one moment where AdamW keeps two
         muon_share = shape.n_layers * shape.block_weights / plan.parameters
         optimizer_bytes *= 1 - muon_share / 2
     if engine.averages:  # the running mean is one more copy of the trained weights
-        optimizer_bytes += engine.trained_share * states.weights
-    states = replace(states, optimizer=optimizer_bytes)
+        optimizer_bytes += engine.trained_share * model_states.weights
+    model_states = replace(model_states, optimizer=optimizer_bytes)
 
     tokens = plan.batch_size * plan.context_length
     return replace(
-        states,
+        model_states,
         activations=tokens * _activations_per_token(plan, engine, shape),
         logits=_logits_bytes(plan, engine, shape.vocab_size, tokens),
-        overhead=_overhead_bytes(plan, engine, shape, stage, states),
+        overhead=_overhead_bytes(plan, engine, shape, stage, model_states),
     )
 
 
@@ -154,7 +153,7 @@ def _activations_per_token(plan: Plan, engine: Engine, shape: Architecture) -> f
     numbers = 4 * shape.emb_dim  # the input and the output of both norms
     numbers += 2 * query_width  # the queries, and attention's output
     numbers += 2 * key_width  # the keys and the values
-    mlp_tensors = 4 if shape.modern else 2  # for SwiGLU, or for GELU
+    mlp_tensors = 4 if shape.modern else 2  # `modern` is Llama-style: SwiGLU, not GELU
     numbers += mlp_tensors * shape.hidden_dim
     if shape.modern:  # the queries and keys again, rotated by RoPE
         numbers += query_width + key_width
@@ -168,7 +167,8 @@ def _activations_per_token(plan: Plan, engine: Engine, shape: Architecture) -> f
     # The inputs of both norms are the residual stream, which stays in fp32 at any precision.
     residual_numbers = 2 * shape.emb_dim
     block_bytes += (FP32_BYTES - number_bytes) * residual_numbers
-    keeps_attention_scores = engine.on_mps or (engine.on_cpu and shape.dropout)  # no fused kernel
+    # Without a fused attention kernel, the whole score matrix is kept.
+    keeps_attention_scores = engine.on_mps or (engine.on_cpu and shape.dropout)
     if keeps_attention_scores:
         scores = shape.n_heads * (plan.context_length or 0)
         copies = 3 if shape.dropout else 1  # the scores, their dropout mask and the product
@@ -187,7 +187,7 @@ def _logits_bytes(plan: Plan, engine: Engine, vocab_size: int, tokens: int) -> i
     The plain loss holds every token's logits. The fused loss computes the head and the
     cross-entropy together, and holds the logits of only one chunk of tokens.
     """
-    if engine.on_mps or not engine.fuses_loss:
+    if engine.on_mps or not engine.fuses_loss:  # the loss is never fused on Apple's GPU
         tensors = 3  # the log-probabilities, and two gradients
         return tokens * vocab_size * tensors * FP32_BYTES
     chunk_tokens = min(tokens, rows_of_logits(vocab_size, engine.on_cpu))
@@ -196,23 +196,24 @@ def _logits_bytes(plan: Plan, engine: Engine, vocab_size: int, tokens: int) -> i
 
 
 def _overhead_bytes(
-    plan: Plan, engine: Engine, shape: Architecture, stage: int, states: Memory
+    plan: Plan, engine: Engine, shape: Architecture, stage: int, model_states: Memory
 ) -> float:
     """Return the bytes that the libraries take, plus those of a step's temporary buffers.
 
-    `states.overhead` is the libraries' part. `stage` is the ZeRO stage.
+    `model_states` has the bytes of the weights, gradients and optimizer state, and in `overhead`
+    those of the libraries. `stage` is the ZeRO stage.
     """
     is_fsdp = stage == 3
     head_bytes = FP32_BYTES * shape.vocab_size * shape.emb_dim
     all_blocks_bytes = FP32_BYTES * shape.n_layers * shape.block_weights
-    overhead = states.overhead
+    overhead = model_states.overhead
 
     is_mixed_precision = plan.precision != "fp32" and plan.master_weights
     if is_mixed_precision:
         # Autocast copies the weights in 16 bits. Under FSDP, about one layer's exist at a time.
         copies_bytes = (all_blocks_bytes + head_bytes) / 2  # half the bytes of fp32
         overhead += copies_bytes / shape.n_layers if is_fsdp else copies_bytes
-    if shape.tie_weights and engine.trained_share == 1:
+    if shape.tie_weights and engine.trained_share == 1:  # nothing is frozen by LoRA
         # The tied matrix gets a gradient as embedding and one as head, before the two are added.
         overhead += 2 * head_bytes
 
@@ -227,12 +228,13 @@ def _overhead_bytes(
             fsdp_bytes += FP32_BYTES * engine.trained_share * (plan.parameters or 0)
         overhead += fsdp_bytes
     elif plan.replicas > 1 and is_accumulating:
-        overhead += states.gradients  # DDP's buckets, beside the gradients that accumulate
+        overhead += model_states.gradients  # DDP's buckets, beside the gradients that accumulate
 
     if engine.muon:
         working_copies = 2.5  # of the blocks' matrices, while Muon orthogonalizes their updates
         shards = count_shards(plan) if stage else 1
         overhead += working_copies * engine.trained_share * all_blocks_bytes / shards
-    if engine.saves_in_background and engine.on_cpu:  # the checkpoint's copy that is being written
-        overhead += engine.trained_share * states.weights + states.optimizer
+    # A background save copies the checkpoint into RAM, which counts only when training on the CPU.
+    if engine.saves_in_background and engine.on_cpu:
+        overhead += engine.trained_share * model_states.weights + model_states.optimizer
     return overhead

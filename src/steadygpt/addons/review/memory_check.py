@@ -2,7 +2,6 @@
 
 A *plan* is what is known of a run before it starts, from a config or a plan file. A field of None
 is not stated. A check reads the plan, and writes its result and its calculation into a `Finding`.
-`plan.engine` describes how steadygpt itself would train, and is None for a plan file.
 """
 
 from steadygpt.addons.review.finding import Finding
@@ -23,9 +22,9 @@ def memory(plan: Plan, finding: Finding) -> None:
         finding.unstated("parameters")
         return
     needed = estimate(plan, stage=plan.zero_stage or 0)
-    shardings = _OUR_SHARDINGS if plan.engine else _ZERO_SHARDINGS
+    shardings = _OUR_SHARDINGS if plan.engine else _ZERO_SHARDINGS  # engine: a steadygpt config
     bytes_by_sharding = {name: estimate(plan, stage).total for stage, name in shardings.items()}
-    _show_working(plan, finding, needed, bytes_by_sharding)
+    _show_calculation(plan, finding, needed, bytes_by_sharding)
 
     message = f"Each device needs {size(needed.total)}"
     if needed.activations is None:
@@ -33,7 +32,7 @@ def memory(plan: Plan, finding: Finding) -> None:
     limit_bytes = plan.device_memory_bytes
     if not limit_bytes:
         finding.ok(f"{message}.")
-        finding.unstated("device_memory_gb or gpu")
+        finding.unstated("device_memory_gb or gpu")  # overrides the ok, and asks for these
         return
     message += f", and has {size(limit_bytes)}."
     # The shardings that would fit, the least first.
@@ -46,7 +45,7 @@ def memory(plan: Plan, finding: Finding) -> None:
     if plan.replicas > 1:
         finding.ok(f"The least sharding that fits is {fitting[0]}.")
     # Unknown activations could still overflow a device that is over half full without them. So
-    # ask a plan file for the sizes from which they are estimated.
+    # ask for the sizes that determine them, which only a hand-written plan (no engine) can lack.
     activations_could_overflow = needed.activations is None and needed.total > limit_bytes / 2
     if activations_could_overflow and not plan.engine:
         finding.unstated(*plan.missing("layers", "emb_dim", "context_length", "batch_size"))
@@ -68,7 +67,7 @@ def _report_shortage(
     # If the plan leaves its devices or its sharding open, some choice of them may still fit. Then
     # report no shortage, and only ask the user to state them.
     missing = plan.missing("devices_per_node", "zero_stage")
-    may_yet_fit = fitting_shardings or not plan.devices
+    may_yet_fit = fitting_shardings or not plan.devices  # None: their number is not stated
     if missing and may_yet_fit:
         finding.ok(message)
         finding.unstated(*missing)
@@ -76,19 +75,19 @@ def _report_shortage(
 
     if fitting_shardings:
         remedy = f"The least sharding that fits is {fitting_shardings[0]}."
-    elif needed.states < limit_bytes:
+    elif needed.states < limit_bytes:  # the weights, gradients and optimizer state alone fit
         remedy = "Lower the batch on each device and accumulate, or recompute the activations."
     else:
         remedy = "No sharding fits on these devices. Use more of them, or a smaller model."
-    # The states (weights, gradients and optimizer) are counted, and the rest is only estimated.
+    # `states` is exact, while the rest of the total is an estimate.
     is_certain = needed.states > limit_bytes or needed.total > ESTIMATE_ERROR * limit_bytes
     finding.add("fail" if is_certain else "warn", message, remedy)
 
 
-def _show_working(
+def _show_calculation(
     plan: Plan, finding: Finding, needed: Memory, bytes_by_sharding: dict[str, float]
 ) -> None:
-    """Show what a parameter takes, what the total is made of, and what sharding would change."""
+    """Show the bytes per parameter, the parts of the total, and the total under each sharding."""
     parameters = f"{brief(plan.parameters or 0)} parameters"
     if plan.model_parallel > 1:
         parameters += f" / {plan.model_parallel} model-parallel"

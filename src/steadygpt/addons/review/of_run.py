@@ -1,9 +1,4 @@
-"""Describing one of our own runs as a `Plan`, the record of facts that the review checks.
-
-`with_outline` fills in the run's outline, and this file adds all else that the checks ask about. A
-review may be of a text that is not on this machine, of which `plan.unique_tokens` states the size.
-The card has the counts of a prepared text, and a window is one training sequence.
-"""
+"""Describing one of our own runs as a `Plan`, the record of facts that the review checks."""
 
 import sys
 from dataclasses import replace
@@ -38,7 +33,7 @@ def plan_of(run: Run) -> Plan:
     If the run's steps are not planned yet, they are planned here and noted in `run.state`.
     """
     plan = stated_plan(run)
-    if run.data.text.has_corpus:
+    if run.data.text.has_corpus:  # the text is here and tokenized. Else only its size is stated
         _add_measured_text(plan, run.data)
         length = run.state.planned or plan_steps(
             run.trainer, run.module, run.data.train_dataloader()
@@ -50,8 +45,9 @@ def plan_of(run: Run) -> Plan:
         run.state.planned = length  # since no loader is there to plan the steps from
         tokens_per_window = run.data.context_length
 
-    plan = with_outline(plan, run, length)
-    trained_windows = length.windows_before(length.steps)  # a window is one training sequence
+    plan = with_outline(plan, run, length)  # adds the parameter count, schedule and devices
+    # A window is one training sequence. This counts those of all steps.
+    trained_windows = length.windows_before(length.steps)
     plan.tokens = round(trained_windows * tokens_per_window)
     plan.global_batch_size = length.windows_per_step
     plan.gradient_clip = run.trainer.gradient_clip_val
@@ -64,8 +60,8 @@ def plan_of(run: Run) -> Plan:
 
 def _add_measured_text(plan: Plan, data: TextDataModule) -> None:
     """Fill in the sources and the sizes of the sets, as counted when the text was prepared."""
-    data.text.check_text("val")
-    card = data.text.card
+    data.text.check_text("val")  # raises if the validation set is too short to score
+    card = data.text.card  # the corpus's statistics
     plan.sources = {source.name: source.share for source in card.sources if source.is_for_training}
     plan.unique_tokens = card.parts["train"].tokens
     plan.documents = card.parts["train"].documents
@@ -76,9 +72,10 @@ def _add_measured_text(plan: Plan, data: TextDataModule) -> None:
 
 
 def _add_absent_text(plan: Plan, data: TextDataModule) -> None:
-    """Fill in what the settings and `plan.unique_tokens` tell of a text that is not at hand."""
-    assert plan.unique_tokens
-    reading = data.text.reading
+    """Fill in the sources and the held-out sizes for a text that is not on this machine."""
+    assert plan.unique_tokens  # the text's length in tokens, as the user stated it
+    reading = data.text.reading  # the settings for reading and splitting the text
+    # `Place` prints a path or URL without any password or query.
     names = [f"{Place(path)} (not at hand, so not measured)" for path in reading.paths]
     # Map each source's name to its share of the mix, or to None if no weights are set.
     plan.sources = dict(zip_longest(names, data.settings.weights or []))
@@ -92,20 +89,21 @@ def _length_without_text(plan: Plan, run: Run) -> RunLength:
     assert plan.unique_tokens
     data = run.data
     stride = data.settings.stride or data.context_length
-    windows_per_epoch = int(plan.unique_tokens // stride)
+    sequences_per_epoch = int(plan.unique_tokens // stride)
     return plan_length(
-        run.trainer, windows_per_epoch, data.batch_size, data.settings.global_batch_size
+        run.trainer, sequences_per_epoch, data.batch_size, data.settings.global_batch_size
     )
 
 
 def _add_network(plan: Plan, run: Run) -> None:
-    """Fill in the network's sizes.
+    """Fill in the network's sizes, and the pretrained model that it starts from, if any.
 
     For a user's own network, the depth is unknown, and the width is read off its first embedding.
     """
     plan.vocab_size = run.module.hparams["vocab_size"]
     plan.init_from = run.settings["model"].get("init_from")
     network = run.module.network
+    # A `FamilyNetwork` is a built-in non-GPT model, like Gemma. `shape_of` is None unless a GPT.
     shape = network.shape if isinstance(network, FamilyNetwork) else shape_of(network)
     if shape:
         plan.layers = shape.n_layers
@@ -168,6 +166,6 @@ def check_memory_alone(plan: Plan, device: torch.device) -> Finding:
     The user's reasons for waiving checks do not count.
     """
     alone = replace(plan, nodes=1, devices_per_node=1, zero_stage=0, reasons={})
-    if device.type == "cpu":
+    if device.type == "cpu":  # the plan's precision may be meant for a GPU
         alone.precision = "fp32"
     return run_check(memory, on_device(alone, device))

@@ -1,8 +1,7 @@
 """The outline of a run's plan: its network, steps and devices, which tell memory and schedule.
 
 A *plan* is what a review knows of a run before it starts. The outline is the part that is quick
-enough to gather at the start of every `fit`. The plan's `engine` describes how steadygpt itself
-would train, for a closer estimate of the memory.
+enough to gather at the start of every `fit`.
 """
 
 from dataclasses import replace
@@ -25,7 +24,10 @@ from steadygpt.training.trainer import SHARDED
 
 
 def with_outline(stated: Plan, run: Run, length: RunLength) -> Plan:
-    """Return a copy of the user's `stated` plan, with the run's network, steps and devices."""
+    """Return a copy of the user's `stated` plan, plus what the memory and schedule checks need.
+
+    That is the run's model size, steps, devices, precision, checkpointing and training options.
+    """
     strategy = run.settings["trainer"]["strategy"]
     precision = str(run.start.precision)  # Lightning's name, like "bf16-mixed"
     number_format = precision.partition("-")[0]  # like "bf16", "16" or "32"
@@ -68,6 +70,7 @@ def _engine_of(run: Run, length: RunLength) -> Engine:
     """
     module = run.module
     model_count = count_parameters(module)
+    # The model's weights that the optimizer updates: all but those that LoRA has frozen.
     trained_weights = set(model_parameters(module)) & set(trained_parameters(module).values())
     trained_count = sum(weight.numel() for weight in trained_weights)
     # The module may also hold weights that are not the model's, like a teacher's.
@@ -78,7 +81,7 @@ def _engine_of(run: Run, length: RunLength) -> Engine:
         has_bf16=True,
         muon=module.hparams.get("optimizer") == "muon",
         accumulation=length.accumulation,
-        within_machine=run.settings["trainer"]["strategy"] == "fsdp2_hybrid",
+        within_machine=run.settings["trainer"]["strategy"] == "fsdp2_hybrid",  # shards per node
         averages=weight_average_of(run.trainer) is not None,
         trained_share=trained_count / model_count,
         extra_weights_share=module_count / model_count - 1,

@@ -25,15 +25,18 @@ from steadygpt.training.run import Run
 
 
 def build_on_paper(arguments: list[str], description: str = "") -> Run:
-    """Build the run that `fit` would train with these arguments, only to be looked at."""
+    """Build the run that `fit` would train with these arguments, to inspect but never train it.
+
+    `description` is the text that `--help` prints.
+    """
     request = read_request("review", arguments, description)
     config = request.config
     _refuse_unknown_classes(request)
     seed_run(request)
     # Complete and check the config as if the planned hardware were here.
     request.assumed_hardware = AssumedHardware(_planned_device(config), _gpu_precision(config))
-    start = settle(request)
-    # If the user states the text's size, the text itself need not be on this machine.
+    start = settle(request)  # the launch's facts besides its settings, like the device
+    # If the user states the text's length (`unique_tokens`), the text need not be on this machine.
     start.may_lack_text = bool(config.plan.unique_tokens)
     _put_trainer_on_cpu(config, start.device)
     return build(instantiate(request, start))
@@ -52,7 +55,7 @@ def _planned_device(config: Namespace) -> torch.device | None:
     if config.trainer.accelerator == "auto" and not config.plan.gpu:
         return settle_device(config, "fit")  # the device that `fit` would choose
     # The user has named the hardware. `settle_device` would refuse hardware that is absent, so it
-    # is skipped. Its call of `limit_kernel_caches` is still needed, before any bf16 work on a CPU.
+    # is skipped. Cap torch's caches of bf16 CPU kernels as it would, or they can fill the RAM.
     limit_kernel_caches()
     if config.plan.gpu:  # like H100, to be reviewed in place of this machine
         return None
@@ -73,7 +76,8 @@ def _gpu_precision(config: Namespace) -> str:
 def _put_trainer_on_cpu(config: Namespace, device: torch.device | None) -> None:
     """Set the config's Trainer to run on the CPU, with one process for each planned device.
 
-    The planned GPUs may be absent. This Trainer never trains, and only serves to count the steps.
+    This Trainer never trains, and only serves to count the steps. `device` is the planned device,
+    or None if this machine lacks it.
     """
     trainer = config.trainer
     trainer.devices = devices_per_node(config, device, config.plan.devices_per_node)
@@ -86,14 +90,14 @@ def _put_trainer_on_cpu(config: Namespace, device: torch.device | None) -> None:
 def add_measured_step(plan: Plan, run: Run) -> None:
     """Time a step of the run in one process on this machine, and note it in the plan."""
     device = run.start.device
-    if not device:
+    if not device:  # the plan is for hardware that this machine lacks
         raise UserError(
             f"The plan is for a {plan.gpu or 'GPU'}, and --measure times this machine. "
             "Add --plan.gpu null, or leave --measure out."
         )
-    memory = check_memory_alone(plan, device)
-    if memory.status == "fail":
-        raise UserError(f"It cannot be measured in one process here. {memory.message}")
+    memory_finding = check_memory_alone(plan, device)
+    if memory_finding.status == "fail":
+        raise UserError(f"It cannot be measured in one process here. {memory_finding.message}")
 
     plan.measured_on = device_name(device)
     if device.type == "cpu":  # the run's processes would share the cores

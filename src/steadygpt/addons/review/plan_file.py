@@ -1,8 +1,4 @@
-"""Reading anyone's plan from a short YAML file, with its values as people type them.
-
-A *plan* is what is known of a run before it starts. Under `plan:`, the file may also give a
-*reason* for departing from each of `review`'s checks.
-"""
+"""Reading anyone's plan from a short YAML file, with its values as people type them."""
 
 import difflib
 import re
@@ -84,16 +80,17 @@ def read_plan_file(name: str) -> Plan:
     if any(isinstance(stated.get(group), dict) for group in ("model", "trainer")):
         raise UserError(f"{name} is a config, not a plan. Pass it as --config.")
 
+    # The section `plan:` holds the user's reasons for waiving checks. Every other key is a fact.
     plan = Plan(reasons=_read_reasons(stated.pop("plan", None) or {}, name))
-    for key, typed in stated.items():
+    for key, raw_value in stated.items():
         if _COST_KEY.fullmatch(str(key)):  # the cost may go by several names
             key = "total_cost"
             if plan.total_cost:
                 raise UserError(f"{name}: the cost is given twice. Keep one.")
         if key not in KEYS:
             raise _unknown_key(str(key), list(KEYS), f"{name}: a plan")
-        if typed is not None:
-            setattr(plan, key, read_value(key, typed, f"{name}: "))
+        if raw_value is not None:
+            setattr(plan, key, read_value(key, raw_value, f"{name}: "))
     # Lightning's names, like bf16-true, also say that there is no fp32 copy of the weights.
     if str(stated.get("precision")).endswith("-true") and plan.master_weights is None:
         plan.master_weights = False
@@ -138,7 +135,7 @@ def _begins_with_date(text: str) -> bool:
 
 
 def _read_reasons(stated: Any, file_name: str) -> dict[str, str]:
-    """Read what stands under `plan:`: the reason for departing from a check, by its name."""
+    """Read the `plan:` section, which maps a check's name to the user's reason for waiving it."""
     if not isinstance(stated, dict):
         raise UserError(f"{file_name}: under plan, give each check's name and the reason for it.")
     reasons = {}
@@ -150,11 +147,11 @@ def _read_reasons(stated: Any, file_name: str) -> dict[str, str]:
     return reasons
 
 
-def _unknown_key(key: str, known_keys: list[str], place: str) -> UserError:
-    """Return the refusal of a key, with the nearest known one or else all of them."""
+def _unknown_key(key: str, known_keys: list[str], section: str) -> UserError:
+    """Build the error for an unknown key. It suggests the closest known key, or lists them all."""
     similar = difflib.get_close_matches(key, known_keys, n=1)
     hint = f"Did you mean {similar[0]}?" if similar else f"The keys are: {', '.join(known_keys)}."
-    return UserError(f"{place} has no key {key}. {hint}")
+    return UserError(f"{section} has no key {key}. {hint}")
 
 
 # Its values. Each `_parse` function raises ValueError for what it does not understand.
@@ -172,7 +169,7 @@ def read_value(key: str, typed: Any, place: str) -> Any:
 
 
 def _parse_value(key: str, typed: Any) -> Any:
-    """Parse a value in the way that its key asks for."""
+    """Parse what the user `typed` (text, list or dict) as the key's type, which is `KEYS[key]`."""
     if key == "sources":
         return _parse_sources(typed)
     # Any other key takes a single value. The cost is only printed back, so it may be anything.

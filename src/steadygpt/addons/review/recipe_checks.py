@@ -2,7 +2,6 @@
 
 A *plan* is what is known of a run before it starts, from a config or a plan file. A field of None
 is not stated. A check reads the plan, and writes its result and its calculation into a `Finding`.
-`plan.engine` describes how steadygpt itself would train, and is None for a plan file.
 """
 
 import math
@@ -58,8 +57,8 @@ def disk_bytes(plan: Plan) -> float | None:
 
 
 def _saved_bytes_per_parameter(plan: Plan) -> float:
-    """Return what a checkpoint holds for a parameter. A frozen one has no optimizer state."""
-    if not plan.engine:  # a plan file, which tells nothing of frozen weights
+    """Return a checkpoint's mean bytes per parameter. Frozen ones have no optimizer state."""
+    if not plan.engine:  # not a steadygpt config, so nothing is known of frozen weights
         return SAVED_WEIGHT_BYTES + SAVED_OPTIMIZER_BYTES
     # Extra weights are those that the module holds beside the model's, like a teacher's.
     weight_bytes = SAVED_WEIGHT_BYTES * (1 + plan.engine.extra_weights_share)
@@ -98,10 +97,10 @@ def _check_interval(plan: Plan, finding: Finding) -> None:
     interval = 60 * plan.checkpoint_minutes  # in seconds, like `best_interval`
     best_interval = math.sqrt(2 * save_seconds * seconds_between_failures)  # Young's formula
 
-    assumed_speed = "" if plan.save_seconds else ", at 0.5 GB/s"
-    assumed_rate = "" if plan.hours_between_failures else ", at Llama 3's rate"
-    finding.show(f"a save takes {seconds(save_seconds)}{assumed_speed}")
-    finding.show(f"a failure every {seconds(seconds_between_failures)}{assumed_rate}")
+    speed_note = "" if plan.save_seconds else ", at 0.5 GB/s"
+    rate_note = "" if plan.hours_between_failures else ", at Llama 3's rate"
+    finding.show(f"a save takes {seconds(save_seconds)}{speed_note}")
+    finding.show(f"a failure every {seconds(seconds_between_failures)}{rate_note}")
     finding.show(
         f"the best interval: sqrt(2 x save x time between failures) = {seconds(best_interval)}"
     )
@@ -123,7 +122,8 @@ def _check_interval(plan: Plan, finding: Finding) -> None:
 def _assumed_save_seconds(plan: Plan) -> float:
     """Estimate a save's time at a usual disk's speed. It is 0 if the model's size is unknown."""
     checkpoint_bytes = _saved_bytes_per_parameter(plan) * (plan.parameters or 0)
-    writing_nodes = 1 if plan.engine else (plan.nodes or 1)  # our runs write from one node
+    # steadygpt (the plan has an `engine`) writes from one node. Assume that other trainers use all.
+    writing_nodes = 1 if plan.engine else (plan.nodes or 1)
     return checkpoint_bytes / DISK_BYTES_PER_SECOND / writing_nodes
 
 

@@ -1,8 +1,4 @@
-"""A finished review, as text for a terminal, as Markdown for a pull request, or for JSON.
-
-A *finding* is the result of one check. Its *working* is the calculation behind it. Its *reason* is
-the user's excuse for departing from the check, which makes the status ok.
-"""
+"""A finished review, as text for a terminal, as Markdown for a pull request, or for JSON."""
 
 from collections import Counter
 from dataclasses import asdict, dataclass
@@ -67,14 +63,15 @@ def as_dict(review: Review) -> dict[str, Any]:
 def as_text(review: Review) -> str:
     """Lay out the findings in three columns, followed by the resources and the verdict."""
     findings = [_finding_as_text(finding) for finding in review.findings]
-    resources = [row(label, wrapped(text)) for label, text in review.resources.working.items()]
+    estimates = review.resources.working  # a line of text by label, like "Time" or "Memory"
+    resources = [row(label, wrapped(text)) for label, text in estimates.items()]
     return "\n".join([*findings, "", *resources, "", review.verdict])
 
 
 def _finding_as_text(finding: Finding) -> str:
-    """Lay out one finding, with its remedy and source unless it is ok."""
+    """Lay out one check's result and calculation. Unless it is ok, add the remedy and citation."""
     details = [finding.message]
-    details += [f"- {line}" for line in finding.working]
+    details += [f"- {line}" for line in finding.working]  # the lines of the calculation
     if finding.status != "ok":
         details += [f"Remedy: {finding.remedy}", f"Source: {finding.source}"]
     head = finding.check.ljust(_NAME_WIDTH) + _shown_status(finding).ljust(_STATUS_WIDTH)
@@ -84,7 +81,7 @@ def _finding_as_text(finding: Finding) -> str:
 
 
 def as_markdown(review: Review) -> str:
-    """Write the verdict, a table of the findings and a list of the resources."""
+    """Write the verdict, a table of the checks' results and a list of the estimated resources."""
     lines = [
         f"**{review.verdict}**",
         "",
@@ -95,7 +92,7 @@ def as_markdown(review: Review) -> str:
         cells = [
             f"`{finding.check}`",
             _shown_status(finding),
-            _as_cell(finding.message, *finding.working),
+            _as_cell(finding.message, *finding.working),  # `working` is the calculation's lines
             _as_cell(finding.remedy) if finding.status != "ok" else "",
             _as_cell(finding.source),
         ]

@@ -1,9 +1,4 @@
-"""What a plan will take: FLOPs, time, memory and disk.
-
-A *plan* is what is known of a run before it starts, from a config or a plan file. A field of None
-is not stated. `plan.engine` describes how steadygpt itself would train, and is None for a plan
-file.
-"""
+"""What a plan will take: FLOPs, time, memory and disk."""
 
 from dataclasses import dataclass, field
 
@@ -29,7 +24,10 @@ class Resources:
 
 
 def estimate_resources(plan: Plan) -> Resources:
-    """Work out as much of the plan's needs as it states the facts for."""
+    """Estimate the run's FLOPs, time, memory and disk, as far as the plan states enough.
+
+    `working` in the result holds the line that is printed for each, and for any stated cost.
+    """
     resources = Resources()
     _add_flops(resources, plan)
     _add_time(resources, plan)
@@ -40,11 +38,11 @@ def estimate_resources(plan: Plan) -> Resources:
 
 
 def _add_flops(resources: Resources, plan: Plan) -> None:
-    """Fill in the run's FLOPs: by our network's own count, or else by the rule of thumb."""
+    """Fill in the run's FLOPs, and the printed line that shows the calculation."""
     if not (plan.parameters and plan.tokens):
         return
     flops_per_token = FLOPS_PER_PARAMETER * plan.parameters
-    if plan.engine and plan.engine.flops_per_token:
+    if plan.engine and plan.engine.flops_per_token:  # a steadygpt network's own, closer count
         flops_per_token = plan.engine.flops_per_token
     resources.flops = flops_per_token * plan.tokens
     product = f"{brief(flops_per_token)} a token x {brief(plan.tokens)} tokens"
@@ -72,7 +70,7 @@ def _add_time(resources: Resources, plan: Plan) -> None:
             f"{seconds(resources.seconds)} = FLOPs / ({devices} x {gpu.name} at "
             f"{gpu.flops / 1e12:.0f} TFLOP/s x {plan.utilization:.0%} utilization)"
         )
-    elif plan.engine:  # only a config can be measured
+    elif plan.engine:  # the plan is from a steadygpt config, so a step can be timed
         line = "unknown: add --measure, or state plan.gpu and plan.utilization"
     else:
         choices = f" (one of {', '.join(GPUS)})" if plan.gpu and not gpu else ""

@@ -1,8 +1,4 @@
-"""`review`: read a training plan as an experienced colleague would.
-
-The *plan* is what is known of a run before it starts, from a config or from a plan file. A
-`BudgetPlan` is something else: the settings that `--budget` has chosen.
-"""
+"""`review`: read a training plan as an experienced colleague would."""
 
 import argparse
 import json
@@ -35,7 +31,7 @@ def review(arguments: list[str]) -> None:
     Example: steadygpt review --config configs/gpt_small.yaml --measure
     """
     options, settings = _parse(arguments)  # `settings` are the arguments that `fit` would take
-    budget_plan = None
+    budget_plan = None  # the settings that `--budget` chooses, while `plan` is what is reviewed
     if options.plan:
         _refuse_config_flags(options, settings)
         plan = read_plan_file(options.plan)
@@ -113,8 +109,11 @@ def _refuse_config_flags(options: argparse.Namespace, settings: list[str]) -> No
 
 
 def _plan_of_config(arguments: list[str], measure: bool) -> tuple[Plan, "BudgetPlan | None"]:
-    """Build a config's run, and return its plan and what a `--budget` has chosen, if any."""
-    # These need torch, which a plan file does without.
+    """Return the facts to review about a config's run, and any settings that `--budget` chose.
+
+    With `measure`, a training step is also timed on this machine.
+    """
+    # Imported late, so that `--plan` does not load torch.
     startup.import_lightning()
     from steadygpt.addons.review.of_run import count_unseen_tokens, plan_of
     from steadygpt.addons.review.paper_run import add_measured_step, build_on_paper
@@ -134,6 +133,7 @@ def _print_review(
 ) -> None:
     """Print the review in the form that the options ask for, with what a `--budget` has chosen."""
     if options.json:
+        # `recipe.chosen` maps each setting that `--budget` chose to its value.
         chosen = {"chosen": budget_plan.recipe.chosen} if budget_plan else {}
         print(json.dumps(as_dict(result) | chosen))
         return

@@ -2,7 +2,6 @@
 
 A *plan* is what is known of a run before it starts, from a config or a plan file. A field of None
 is not stated. A check reads the plan, and writes its result and its calculation into a `Finding`.
-`plan.engine` describes how steadygpt itself would train, and is None for a plan file.
 """
 
 from steadygpt.addons.review.finding import Finding
@@ -24,7 +23,7 @@ def schedule(plan: Plan, finding: Finding) -> None:
 
     if plan.warmup_steps == 0:
         remedy = "Warm up for a few percent of the run, and for at least one step."
-        if plan.engine:
+        if plan.engine:  # the plan is from a steadygpt config, which has this setting
             remedy += " A fraction in model.warmup is rounded down to whole steps."
         finding.warn("There is no warmup, and the first updates are the least reliable.", remedy)
     elif plan.warmup_steps and steps and plan.warmup_steps > steps / 2:

@@ -1,8 +1,4 @@
-"""The part of a plan that a config states under `plan:`: a few facts, and the user's reasons.
-
-A *reason* is the user's excuse for departing from one of `review`'s checks. The *shipped* configs
-are those in `configs/`, and some of them give reasons for their own text.
-"""
+"""The part of a plan that a config states under `plan:`: a few facts, and the user's reasons."""
 
 import re
 
@@ -19,13 +15,16 @@ _PATH_LINE = re.compile(r"^ +path: (\S+)", re.MULTILINE)
 
 
 def stated_plan(run: Run) -> Plan:
-    """Return a plan that holds only the facts and the reasons in the run's `plan.*` settings."""
+    """Read the run's `plan.*` settings: facts like `gpu`, and reasons for waiving review checks.
+
+    A reason copied from a config in `configs/` is dropped unless the run uses that config's text.
+    """
     plan = Plan()
     shipped_yamls = [file.read_text("utf-8") for file in (ROOT / "configs").glob("*.yaml")]
     for key, value in run.settings["plan"].items():
         if value is None:
             continue
-        is_fact = key not in CHECKS  # like `gpu`. A key that names a check holds a reason
+        is_fact = key not in CHECKS  # a key that names a check holds the reason to waive it
         if is_fact:
             setattr(plan, key, read_value(key, value, "plan."))
         elif _reason_applies(key, value, shipped_yamls, run.data.text.reading.paths):
@@ -36,7 +35,7 @@ def stated_plan(run: Run) -> Plan:
 def _reason_applies(
     check: str, reason: str, shipped_yamls: list[str], text_paths: tuple[str, ...]
 ) -> bool:
-    """Tell whether a reason holds for this run's text.
+    """Tell whether a config's reason for waiving a review check applies to this run's text.
 
     A reason that the user wrote always holds. A reason from a shipped config holds only for that
     config's text, so that a copy of the config does not silence a check on other text.

@@ -61,13 +61,13 @@ def time_step(
     with_update = measure(micro_batch_and_update, wait, repeats, warmups=1)
     if accumulation == 1:
         return with_update
-    # Of a step's micro-batches, only the last is followed by an update.
-    without_update = measure(micro_batch, wait, with_update.samples, warmups=1)
+    # Only the last micro-batch has an update: with_update + (accumulation - 1) x without_update.
+    without_update = measure(micro_batch, wait, repeats=with_update.samples, warmups=1)
     return with_update.plus(without_update, times=accumulation - 1)
 
 
 def _trainable_copy(module: Any, device: torch.device) -> Any:
-    """Copy the module onto the device, and draw its weights if it has only their shapes so far.
+    """Return a copy of the module on the device, ready to train.
 
     Timing updates the weights, so it must not use the run's own module.
     """
@@ -76,7 +76,7 @@ def _trainable_copy(module: Any, device: torch.device) -> Any:
     copy = deepcopy(module, leave_out_trainer)
     # Compute the head and the loss in one pass, if a real run would.
     copy.fuses_loss = may_fuse_loss(copy, GPTModule.loss)
-    materialize(copy)
+    materialize(copy)  # allocates and initializes the weights, if they are on the meta device
     return copy.to(device).train()
 
 
