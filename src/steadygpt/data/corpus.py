@@ -94,10 +94,10 @@ class Corpus:
         return TokenChain(segments)
 
     def _open_masks(self, part: Part) -> dict[int, TokenChain]:
-        """Open a part's masks, which have a byte for each token that says whether it is scored.
+        """Open a part's masks, which have a byte for each token that says if it counts in the loss.
 
-        Only a source with examples has a mask, and those masks lie back to back in one file. The
-        result has each mask under its source's number.
+        Only a source of examples, like chats, has a mask. The masks lie back to back in one file,
+        and the result has each under its source's number.
         """
         name = f"{part}_mask"
         file = TokenFile(self.file(name), np.dtype(np.uint8), self.hashes[name])
@@ -116,7 +116,7 @@ class Corpus:
         return self.find_kind() if self.card.has_examples else None
 
     def example_windows(self, part: Part, length: int) -> ExampleWindows | None:
-        """Return a part laid out in windows of `length` tokens, with each example in its own.
+        """Return a part as model inputs of `length` tokens, one for each example, like a chat.
 
         Return None if the corpus is all plain text. A layout is made once, and then kept.
         """
@@ -129,7 +129,8 @@ class Corpus:
         """Tell for each passage whether all of its tokens count in the loss.
 
         Passage i is the `length` tokens from position `starts[i]` of the part. All plain text
-        counts. In an example, like a chat, the answers count and the prompts do not.
+        counts. In an example, like a chat, the answers count. Prompts do not, and neither does the
+        rejected answer of a preference pair, which the model is not taught to write.
         """
         scored = np.ones(len(starts), bool)
         source_start_in_part = 0
@@ -198,7 +199,7 @@ class Corpus:
         since that token is never predicted.
         """
         amount = self.card.parts[part]
-        if amount.has_examples:  # their bytes were counted from their tokens
+        if amount.has_examples:  # the size of chats is already a sum of token sizes
             return 1.0
         summed_bytes = 0
         for start in range(1, amount.tokens, _BLOCK_TOKENS):

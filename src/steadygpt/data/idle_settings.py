@@ -1,7 +1,4 @@
-"""Notices for the settings that the user has stated, but that had no effect on this text.
-
-An *example* is a row that an add-on reads whole, like a chat.
-"""
+"""Notices for the settings that the user has stated, but that had no effect on this text."""
 
 from steadygpt import seams
 from steadygpt.data.reading.sources import Source
@@ -16,8 +13,8 @@ _FOR_TEXT = (*_CLEANING, "encoding", "split", "max_train_bytes")  # settings tha
 def idle_settings(settings: TextSettings, kinds: set[str], prefix: str = "data.") -> list[str]:
     """Return notices for the settings that no source has used.
 
-    `kinds` are what the sources were read as, like `text`, `records` or `tokens`. `prefix` is
-    what the command's flags begin with.
+    `kinds` are what the sources were read as, like `text`, `records`, `tokens` or `EXAMPLE_FORMAT`,
+    which is chats. `prefix` is what the command's flags begin with.
     """
     notices = []
     has_records = "records" in kinds or EXAMPLE_FORMAT in kinds
@@ -25,7 +22,7 @@ def idle_settings(settings: TextSettings, kinds: set[str], prefix: str = "data."
         reason = f"no source has records (for a table, set {prefix}format to csv)"
         notices.append(f"No effect, since {reason}: {prefix}text_field.")
 
-    if EXAMPLE_FORMAT not in kinds:
+    if EXAMPLE_FORMAT not in kinds:  # without chats, each setting for chats gets a notice
         notices += [no_examples_for(prefix + name) for name in _settings_for_examples(settings)]
 
     # Cleaning and splitting do nothing to files of tokens. `TextSettings.<name>` is the default.
@@ -38,11 +35,11 @@ def idle_settings(settings: TextSettings, kinds: set[str], prefix: str = "data."
 
 
 def _settings_for_examples(settings: TextSettings) -> list[str]:
-    """Name the stated settings that have no effect without examples."""
+    """Name the stated settings that have no effect unless some rows are examples, like chats."""
     names = []
     for addon in seams.addons_with(BringsExamples):
         names += addon.settings_for_examples(settings)
-    # `ignore_fields: [split]` works on plain records too. Any other field matters only to examples.
+    # Of the fields to ignore, only the column `split` has an effect on plain records too.
     if any(name.lower() != SPLIT_COLUMN for name in settings.ignore_fields or ()):
         names.append("ignore_fields")
     return sorted(names)

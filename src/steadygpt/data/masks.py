@@ -35,9 +35,10 @@ class Bounds(NamedTuple):
 
 
 def bounds_in(mask: TokenChain) -> Bounds:
-    """Find where each sequence in a mask begins, and where each run of scored tokens lies.
+    """Find where each chat or document begins, and each run of tokens that count in the loss.
 
-    All positions count from the mask's start. The mask may be large, so it is read in blocks.
+    `mask` has a byte for each token: `SCORED` if it counts, or `FIRST_OF_*` if it begins a chat or
+    a document. Positions count from the mask's start. It may be large, so it is read in blocks.
     """
     sequence_starts = []
     kinds = []
@@ -66,8 +67,8 @@ def bounds_in(mask: TokenChain) -> Bounds:
 def are_learned(mask: TokenChain, starts: Indices, length: int) -> NDArray[np.bool_]:
     """Tell for each passage of `length` tokens from `starts` whether the model learns all of it.
 
-    A passage is learned if it lies within one run of scored tokens, unless it is in the rejected
-    answer of a preference pair. `starts` are positions in the mask.
+    That is so if it lies within one run of tokens that count in the loss ("scored"), unless it is
+    in a preference pair's rejected answer (its "second side"). `starts` are positions in the mask.
     """
     bounds = bounds_in(mask)
 

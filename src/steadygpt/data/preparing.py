@@ -63,9 +63,9 @@ def prepare_corpus(
         settings: The sources, and how to read and split them.
         tokenizer: A tokenizer, its name, or the kind to learn from the text.
         bpe_vocab_size: The size of the vocabulary, if the kind is `bpe`.
-        also_from: A second folder to look for the sources from.
-        reader: The rules to read by, if a stored run has its own.
-        conventions: Those of the model that will be trained, whichever tokenizer it is.
+        also_from: The folder in which a resumed run began. Relative paths are also tried from it.
+        reader: How to read the text. A stored run passes the reader that it began with.
+        conventions: The special tokens and chat template that the model to be trained expects.
     """
     reader = reader or Reader()
     if isinstance(tokenizer, str) and tokenizer not in vocabularies.LEARNED:
@@ -73,7 +73,7 @@ def prepare_corpus(
     try:
         paths_and_parts = zip(settings.all_paths, settings.part_of_each_source, strict=True)
         sources = [reader.find(name, settings, also_from, part) for name, part in paths_and_parts]
-        divisions = reader.divide(sources, settings)
+        divisions = reader.divide(sources, settings)  # assigns each file to train, val or test
         token_sources = _token_sources(divisions, settings, tokenizer)
         entry = CacheEntry(divisions, settings, reader, tokenizer, bpe_vocab_size, conventions)
     except PermissionError as error:  # from listing, opening or hashing the sources' files
@@ -125,7 +125,7 @@ def _token_sources(
     for number, division in enumerate(divisions):
         if not division.token_files:
             continue
-        if isinstance(tokenizer, str):
+        if isinstance(tokenizer, str):  # `char` or `bpe`, which is yet to be learned from text
             raise UserError(
                 f"{division.source.name} holds tokens, so no tokenizer can be learned from it. "
                 "Name the one that made them, as in --data.tokenizer openai-community/gpt2."
@@ -150,6 +150,7 @@ def _build(entry: CacheEntry, token_sources: _TokenSources, scratch: Path) -> Co
         for number, division in enumerate(entry.divisions)
         if not division.token_files
     }
+    # If token files give training data, the text may be left with next to none.
     train_ranges = [source.ranges["train"] for source in token_sources.values()]
     trains_on_tokens = any(end != start for start, end in train_ranges)
     splits = reader.split(texts, settings, scratch, trains_on_tokens)
@@ -159,11 +160,11 @@ def _build(entry: CacheEntry, token_sources: _TokenSources, scratch: Path) -> Co
     card = corpus.card
     _encode(splits, corpus, reader, settings)
     corpus.add_up()
-    if card.has_examples:
+    if card.has_examples:  # like chats, whose add-on adds its own checks and statistics
         reader.example_kind().complete_card(card, splits)
 
     # Refuse a corpus whose scores would mislead.
-    if card.lost_share > MOST_LOST:
+    if card.lost_share > MOST_LOST:  # the share of the text that the tokenizer cannot represent
         raise UserError(f"Next to nothing of this text would be left. {lost_text(card.lost_share)}")
     corpus.hold_open(token_sources)
     card.val_overlap = overlap(corpus, "val")
@@ -210,16 +211,16 @@ def _empty_corpus(
 
 
 def _tokenizer_for(entry: CacheEntry, splits: Splits) -> Tokenizer:
-    """Return the tokenizer to encode with: learned if need be, and adapted to any examples.
+    """Return the tokenizer to encode with: learned if need be, and with any tokens for chats.
 
-    This also writes to the cache the learned tokenizer, and a marker file if the text has examples.
+    This also writes to the cache the learned tokenizer, and a marker file if the text has chats.
     From those, a later `entry.open` rebuilds the same tokenizer without reading the text.
     """
     tokenizer = entry.tokenizer
     if isinstance(tokenizer, str):  # `char` or `bpe`
         tokenizer = _learn(tokenizer, splits, entry.bpe_vocab_size, entry.settings.split_seed)
         write_text(entry.learned_file(), tokenizer.definition)
-    tokenizer = tokenizer.with_conventions(entry.conventions)
+    tokenizer = tokenizer.with_conventions(entry.conventions)  # the model's BOS, template, etc.
     if any(split.spool.has_examples for split in distinct(splits)):
         tokenizer = entry.reader.example_kind().tokenizer_for(tokenizer)
         write_text(entry.examples_marker(), "")
@@ -231,7 +232,8 @@ def _learn(kind: str, splits: Splits, vocab_size: int, seed: int) -> Tokenizer:
     if kind == "char":  # from all parts: a character with no token could not be scored
         all_texts = chain.from_iterable(_texts_of(splits, part) for part in PARTS)
         return vocabularies.character_tokenizer(all_texts)
-    # `bpe` learns from the training text alone.
+    # `bpe` learns from the training text alone. To estimate its size, `spool.bytes` is a source's
+    # cleaned text, and `train_share` is the fraction of it that `data.max_train_bytes` keeps.
     train_splits = [by_part["train"] for by_part in splits.values()]
     train_bytes = math.ceil(sum(split.spool.bytes * split.train_share for split in train_splits))
     return vocabularies.learn_bpe(_texts_of(splits, "train"), train_bytes, vocab_size, seed)
@@ -255,14 +257,15 @@ def _source_card(division: Division, by_part: dict[Part, SplitSource]) -> Source
     """Describe one source of text as it was read and split. Its tokens are counted later.
 
     `by_part` gives each part the text that it is read from. A part that is cut out of the training
-    files has the very same object as "train".
+    files has the very same object as "train". Its `spool` is the scratch file of cleaned text,
+    which also records what was read, skipped and dropped.
     """
     training = by_part["train"]
     files: set[Path] = set()
     skipped = Counter(division.left_out.values())
     dropped: Counter[str] = Counter()
     notes: list[str] = []
-    openers: dict[Path, Opener] = {}
+    openers: dict[Path, Opener] = {}  # what extracted the text of each file like a PDF
     for split in dict.fromkeys(by_part.values()):  # each distinct object, once
         files |= split.spool.files
         openers |= split.spool.openers
@@ -288,7 +291,7 @@ def _source_card(division: Division, by_part: dict[Part, SplitSource]) -> Source
             for part, split in by_part.items()
         },
         format=kind,
-        val_unlikeness=training.unlikeness,
+        val_unlikeness=training.unlikeness,  # how much the held-out end differs from the rest
         test_only=division.only == "test",
         opened_files=dict(Counter(opener.kind for opener in openers.values())),
         libraries=installed_versions(libraries),
@@ -312,7 +315,7 @@ def _encode_part(
     settings: TextSettings,
     report_bytes: Callable[[int], object],
 ) -> None:
-    """Write one part's tokens, source after source, and the masks of any examples.
+    """Write one part's tokens, source after source, and the loss masks of any chats.
 
     `report_bytes` advances the progress bar by that many bytes of text.
     """
@@ -330,7 +333,7 @@ def _encode_part(
             amount = source_card.parts[part]  # the card's counts, which are filled in here
             pieces = by_part[part].read(part)
             if source_card.has_examples:
-                # Keep the size for the progress bar: `encode` overwrites it with the scored bytes.
+                # Keep the size for the progress bar: `encode` resets it to the bytes in the loss.
                 stored_bytes = amount.bytes
                 for ids, mask in reader.example_kind().encode(settings, tokenizer, pieces, amount):
                     amount.tokens += write_tokens(ids)

@@ -59,10 +59,11 @@ class Reader:
     ) -> Source:
         """Find a source's files, without any that have come since the run began.
 
-        `part` is the set that the source is named for, as by `data.val_path`.
+        A relative name is also tried from `also_from`, the folder in which a resumed run began.
+        `part` is "val" or "test" for a source of `data.val_path` or `data.test_path`.
         """
         dataset = self.open_dataset(name)
-        if dataset:
+        if dataset:  # the name is that of a dataset on a hub, and not a path
             return dataset.fetch(settings, part)
         source = self.list_files(name, settings, also_from)
         # `listed` has the ids of the files that a resumed run began with. A new run has none.
@@ -94,15 +95,16 @@ class Reader:
         another release's reader has an entry of its own.
         """
         # A fingerprint covers a file's content and suffix, but not the rest of its name. So add the
-        # set that each name implies (`test.txt`), and the names that the cached notices quote.
+        # set that each name implies (`test.txt`), and the names that the cached notices quote:
+        # `despite_names` are files that are trained on although their names contain "test".
         named_sets = []
         names_in_notes = []
         for division in divisions:
             named_sets.append([division.named.get(file) for file in division.source.files])
             names_in_notes.append([file.name for file in division.despite_names])
-        openings = self._openings_for_key(contents, divisions, settings)
+        extractors = self._openings_for_key(contents, divisions, settings)  # of PDF, Word, etc.
         key_settings = settings.for_cache_key()
-        return cache.key(contents, key_settings, named_sets, names_in_notes, openings, repr(self))
+        return cache.key(contents, key_settings, named_sets, names_in_notes, extractors, repr(self))
 
     def _openings_for_key(
         self, contents: Any, divisions: list[Division], settings: TextSettings
@@ -115,7 +117,7 @@ class Reader:
         key_items: list[object] = []
         for number, division in enumerate(divisions):
             if division.token_files or settings.format_of(number) not in OPENING_FORMATS:
-                continue
+                continue  # tokens, or a stated format like csv, are read without any add-on
             openings = openings_of(division.source.files, contents[number])
             versions = installed_versions(openings.libraries)
             for library in versions.keys() & self.earlier_libraries:
@@ -142,7 +144,8 @@ class Reader:
         if any(part not in texts[number].stated for number, part in held_out_rows):
             spools, held_out_rows = _spool(texts, settings, scratch, known_rows=held_out_rows)
 
-        # Split the text. First drop from training the documents that a held-out file has too.
+        # Decide which text each part comes from. Drop from training the documents that a held-out
+        # file (`is_named`) has too. Then split the remaining held-out parts off the training text.
         splits = arrange(_with_wholly_held_out(texts, spools), spools, SplitSource)
         with closing(sqlite3.connect(scratch / "keys.sqlite")) as database:
             database.execute("PRAGMA journal_mode = OFF")
@@ -153,6 +156,7 @@ class Reader:
             divide_text(distinct(splits), settings, database)
         for (number, part), by_file in held_out_rows.items():
             _note_rows(texts[number], splits[number]["train"], part, by_file.total())
+        # Cut from training the passages that also occur in held-out text.
         copies.remove_held_out_passages(distinct(splits), has_tokens)
         return splits
 
@@ -199,7 +203,7 @@ def _is_readable(file: Path, settings: TextSettings) -> bool:
 def _spool(
     texts: dict[int, Division], settings: TextSettings, scratch: Path, known_rows: HeldOutRows
 ) -> tuple[Spools, HeldOutRows]:
-    """Read and clean each source's text, into one spool for each part.
+    """Read and clean each source's text, into a scratch file (a `Spool`) for each part.
 
     Also return how many rows of each training file the column `split` holds out, by source number
     and part. A second call gets these counts as `known_rows`, and then reads those files for the
@@ -234,9 +238,9 @@ class _RowSelector:
     def __init__(self, division: Division, part: Part, settings: TextSettings) -> None:
         self.division = division
         self.part = part
-        # A column `split` that holds the text, or that the user ignores, says nothing of sets.
-        other_uses = [settings.text_field, *(settings.ignore_fields or ())]
-        self.ignores_column = any(name.lower() == SPLIT_COLUMN for name in other_uses)
+        # A column `split` assigns rows to parts, unless it is the text or the user ignores it.
+        text_and_ignored = [settings.text_field, *(settings.ignore_fields or ())]
+        self.ignores_column = any(name.lower() == SPLIT_COLUMN for name in text_and_ignored)
         self.other_rows: dict[Part, Counter[Path]] = defaultdict(Counter)
 
     def __call__(self, file: Path, rows: Records, note: Note) -> Records:
@@ -254,10 +258,10 @@ class _RowSelector:
 
 
 def _with_wholly_held_out(texts: dict[int, Division], spools: Spools) -> dict[int, Division]:
-    """Return the divisions, told of the parts that a source without any training text supplies.
+    """Let a source with only validation or test text be that set for the whole corpus.
 
-    If one source is all test rows, say, it is the test set of the whole corpus. "test" is then
-    added to each division's `elsewhere`, so that no test fraction is split off any source.
+    If one source is all test rows, say, return the sources with "test" added to each `elsewhere`:
+    the sets that another source supplies. No test fraction is then split off any source.
     """
     given_parts: set[Part] = set()
     for by_part in spools.values():
@@ -274,9 +278,10 @@ def arrange(
     spools: Spools,
     make_split: Callable[[Spool, list[Part]], SplitSource],
 ) -> Splits:
-    """Give each part its own text if it has any, and otherwise a share of the training files.
+    """Return the text that each source's training, validation and test part is read from.
 
-    `make_split` takes a spool, and the parts that it is to be divided between.
+    `spools` has the cleaned text of each part's own files. A part that has none gets a share of the
+    training text. `make_split` takes one such text, and the parts to divide it between.
     """
     splits: Splits = {}
     for number, division in texts.items():
@@ -298,10 +303,10 @@ def arrange(
 
 
 def _note_rows(division: Division, training: SplitSource, part: Part, row_count: int) -> None:
-    """Note what became of the rows that the column `split` gives to a held-out part."""
-    if part in division.stated:  # another source is that set, so they are not used
-        use = left_out_for(part)
-        training.spool.dropped[use] += row_count
+    """Add a notice of what became of the rows that the column `split` marks as val or test."""
+    if part in division.stated:  # `data.val_path` or `data.test_path` gives that set instead
+        outcome = left_out_for(part)
+        training.spool.dropped[outcome] += row_count
     else:
-        use = f"the {SET_NAMES[part]} set, by the column 'split'"
-    training.notices.append(f"{counted(row_count, 'row')} of {division.source.name}: {use}.")
+        outcome = f"the {SET_NAMES[part]} set, by the column 'split'"
+    training.notices.append(f"{counted(row_count, 'row')} of {division.source.name}: {outcome}.")

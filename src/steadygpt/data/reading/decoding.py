@@ -86,7 +86,8 @@ def open_unpacked(path: Path, label: str) -> Iterator[BinaryIO]:
             if magic.startswith(_GZIP_MAGIC):
                 yield cast(BinaryIO, gzip.GzipFile(fileobj=file))
             elif magic == _ZSTD_MAGIC or magic[1:] == _ZSTD_SKIPPED_FRAME:
-                # `zstd --long` writes windows that are over the default limit.
+                # A zstd file may begin with a metadata frame, whose first byte varies.
+                # `zstd --long` needs a window of up to 2**31 bytes, which is over the default.
                 widest_window = {int(zstd.DecompressionParameter.window_log_max): 31}
                 yield cast(BinaryIO, zstd.ZstdFile(file, options=widest_window))
             else:
@@ -131,7 +132,7 @@ def head_of(file: TextIO) -> str:
 
 def read_text(path: Path, label: str, note: Note, most: int = -1) -> str:
     """Read a small file, like a config or a prompt, in any encoding and up to `most` characters."""
-    # No encoding is stated (None), and there is no flag by which to state one (`setting`).
+    # The encoding is always detected. No flag sets it, so messages suggest none (`setting=""`).
     encoding = find_encoding(path, label, None, lambda what: note(f"{label}: {what}."), setting="")
     with open_text(path, label, encoding) as file:
         return normalize(file.read(most))
@@ -229,8 +230,8 @@ def _stated_for_this_file(stated: str | None, evidence: _Evidence) -> str | None
     if not stated:
         return None
     name = codecs.lookup(stated).name
-    if name in WIDE:
-        name += "-le"  # a file without a byte order mark, as Windows orders it
+    if name in WIDE:  # "utf-16" or "utf-32", with no byte order given
+        name += "-le"  # assume little-endian, as on Windows
 
     # A folder of UTF-16 files may also hold files in UTF-8 or a code page, for which the setting is
     # not meant. In those files a larger share of the bytes are spaces.
@@ -250,7 +251,8 @@ def _choose_encoding(evidence: _Evidence, stated: str | None, label: str, settin
     """
     bad_utf8_at, sample, detected = evidence
 
-    # 1. Trust chardet on UTF-16, UTF-32 and byte order marks.
+    # 1. Trust chardet on UTF-16, UTF-32 (`WIDE`) and byte order marks, unless the file begins with
+    # a plain line of UTF-8 and turns invalid later (`breaks_off_as_utf8`).
     is_wide_or_marked = detected and detected.startswith((*WIDE, "utf-8-sig"))
     if detected and is_wide_or_marked and not evidence.breaks_off_as_utf8:
         return detected
@@ -290,12 +292,12 @@ def _may_be_wrong(encoding: str, stated: str | None, sample: bytes) -> bool:
     That is so if the encoding was guessed, or if the user stated a code page for a file that looks
     like damaged UTF-8.
     """
-    if encoding in _CERTAIN:
+    if encoding in _CERTAIN:  # valid UTF-8, or a file with a byte order mark
         return False
     if encoding != stated:  # so it was guessed
         return True
     if encoding.startswith(WIDE) or sample.isascii():
-        return False
+        return False  # neither UTF-16/32 nor pure ASCII can be damaged UTF-8
     return _is_damaged_utf8(sample, encoding)
 
 
@@ -307,7 +309,7 @@ def sample_of(path: Path, label: str, is_legacy: bool) -> bytes:
     """
     with open_unpacked(path, label) as file:
         head = file.read(SAMPLE)
-        if not is_legacy or b"\0" in head:  # a wide or binary file cannot be read by lines
+        if not is_legacy or b"\0" in head:  # UTF-16/32 or binary cannot be read by lines
             return head
         file.seek(0)
         sample = file.readline(BLOCK)
@@ -328,8 +330,8 @@ def detect(sample: bytes, label: str) -> str | None:
     """
     import chardet
 
-    eras = chardet.EncodingEra.ALL & ~chardet.EncodingEra.MAINFRAME
-    # Japanese files mostly come from Windows, so make chardet choose its variant, cp932.
+    eras = chardet.EncodingEra.ALL & ~chardet.EncodingEra.MAINFRAME  # every encoding but EBCDIC
+    # Prefer Windows' supersets, like cp1252 to Latin-1. For Japanese, force its variant, cp932.
     other_shift_jis = ("shift_jis", "shift_jis_2004")
     guess = chardet.detect(
         sample, encoding_era=eras, prefer_superset=True, exclude_encodings=other_shift_jis

@@ -100,13 +100,14 @@ class FileFormat:
         `rows` are the file's first rows that have an example's fields. The add-on that reads
         examples does the check, unless the user has chosen plain text.
         """
-        # `wants_examples` is None unless the user has chosen. If True, it beats a stated field.
+        # `wants_examples` is `data.chats`: True, False, or None if unset. Stating `data.text_field`
+        # also chooses plain text, unless `data.chats` is True.
         is_plain_by_choice = self.settings.is_field_stated or self.settings.wants_examples is False
         if self.settings.wants_examples or not is_plain_by_choice:
             self.example_kind(label).check_first_rows(self, label, rows)
 
     def example_kind(self, label: str) -> ExampleKind:
-        """Return the kind that reads this file's examples. Refuse the file if no add-on has one."""
+        """Return the add-on's handler for rows like chats. Refuse the file if there is none."""
         subject_of_refusal = f"{label}, whose rows have the fields of {EXAMPLE_FORMAT},"
         return example_kind(subject_of_refusal)
 
@@ -117,7 +118,7 @@ Inspect = Callable[[Path, str, TextSettings, Format, Note], FileFormat]
 def inspect_file(
     path: Path, label: str, settings: TextSettings, kind: Format, note: Note
 ) -> FileFormat:
-    """Find out how a file is read: by an add-on that opens its kind, or else as it is.
+    """Find out how to read a file: through an add-on that extracts text (PDF, Word), or directly.
 
     `kind` is the stated `data.format`, which may be `auto`.
     """
@@ -128,7 +129,7 @@ def inspect_file(
             return FileFormat("text" if kind == "auto" else kind, "", settings, opener=opener)
         return inspect_raw_file(path, label, settings, kind, note)
 
-    # Any other format reads the file's own bytes, which makes no sense for a PDF or the like.
+    # Any other format reads the file's own bytes, so refuse a binary document like a PDF.
     document_kind = kind_of(path, decoding.start_of(path, label))
     if document_kind in _BINARY_DOCUMENTS:
         raise NotText(label, _BINARY_DOCUMENTS[document_kind], decoding.OPEN_IT)
@@ -141,7 +142,7 @@ def inspect_file(
 def inspect_raw_file(
     path: Path, label: str, settings: TextSettings, kind: Format, note: Note
 ) -> FileFormat:
-    """Find out a file's encoding, and its format unless `kind` states it."""
+    """Detect the encoding of a file that no add-on opens, and its format if `kind` is `auto`."""
     if kind == "auto" and is_tokens(path):
         raise NotText(label, "a file of tokens, which data.format tokens would read")
     if kind == "parquet" or (kind == "auto" and formats.is_parquet(path)):

@@ -39,7 +39,10 @@ log = logging.getLogger(__name__)
 
 
 def download(place: Place) -> Path:
-    """Return the cached file of an http URL, and download it first unless it is there and whole."""
+    """Return the cached file of an http URL, and download it first unless it is there and whole.
+
+    `place.typed` is the URL as the user gave it, and `place.pin` is its `#sha256=` hash, if any.
+    """
     fragment = place.typed.partition("#")[2]
     if fragment and not place.pin:
         raise UserError(
@@ -78,7 +81,7 @@ def pinned(place: Place) -> str:
     run finds it.
     """
     if not (place.is_http and place.has_secrets):
-        return place.saved  # the address without any secrets
+        return place.saved  # without secrets, and with any `#sha256=` that the user gave
     downloaded = _cached_file(place)
     if not downloaded.exists():
         return place.saved
@@ -88,7 +91,7 @@ def pinned(place: Place) -> str:
     with cache.building(public_file.name):  # only for its lock
         if not public_file.exists():
             link_or_copy(downloaded, public_file)
-    return public.typed
+    return public.typed  # the whole URL, with its hash
 
 
 def _cached_file(place: Place) -> Path:
@@ -97,16 +100,16 @@ def _cached_file(place: Place) -> Path:
     HASH is the `#sha256=` pin, or else a hash of the URL. The suffixes are kept, since they tell
     the format. The rest of the file's name is dropped, since it may be illegal on this system.
     """
-    host_and_path = str(place).partition("://")[2]
+    host_and_path = str(place).partition("://")[2]  # `str` leaves out the password and query
     url_path = host_and_path.partition("/")[2]
     suffixes = _SUFFIXES.search(url_path)
-    url_without_fragment = place.typed.partition("#")[0]
+    url_without_fragment = place.typed.partition("#")[0]  # `typed` keeps them
     stem = place.pin or cache.key(url_without_fragment)
     return cache.entry("downloads", stem + (suffixes[0] if suffixes else ""))
 
 
 def _fetch_and_verify(place: Place, file: Path) -> None:
-    """Download a URL into `file`, and refuse content that does not match its pin."""
+    """Download a URL into `file`, and refuse content that differs from its `#sha256=` pin."""
     log.info("Downloading %s", place)
     was_encoded = _fetch(place, file, decode=True)
     if not place.pin:

@@ -104,9 +104,9 @@ def joined(values: list[Any], note: Note) -> str:
 
 def _texts_in(value: Any, note: Note) -> Iterator[str]:
     """Yield the texts in a value: a piece of text, or a list of such pieces or of such lists."""
-    text = as_one_text(value)
+    text = as_one_text(value)  # a string, or a list that mixes strings and objects
     if text is None:
-        text = _text_of_piece(value)
+        text = _text_of_piece(value)  # one object, like {"text": "hot"}
     if text is not None:
         yield text
     elif isinstance(value, list):

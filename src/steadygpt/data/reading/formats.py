@@ -47,11 +47,13 @@ def is_parquet(path: Path) -> bool:
 def recognize(file: TextIO, path: Path, label: str, settings: TextSettings, note: Note) -> Format:
     """Find out the format of a text file, from its name and its start.
 
-    A table or records are never taken for plain text, whatever their fields.
+    Any JSON gives "jsonl". JSON or a table is never taken for plain text, whatever its fields.
     """
     suffix = suffix_of(path)
     head = head_of(file)
-    # A .json file or a script may hold only metadata. Then `require_records` raises `NotText`.
+    # Some exports wrap JSON in a script, like `var posts = [...]`. Such a file or a .json file may
+    # hold only metadata, and then `require_records` raises `NotText`.
+    # `reads_nested_text` is False only for runs of earlier releases, which did not unwrap scripts.
     if suffix == ".json" or (settings.reads_nested_text and _is_json_in_script(file, head)):
         from steadygpt.data.reading.records import require_records
 
@@ -86,8 +88,8 @@ def _is_json_in_script(file: TextIO, head: str) -> bool:
 
 def _is_table(head: str, settings: TextSettings) -> bool:
     """Tell whether a file with this start is a table, though its name does not say so."""
-    has_header = bool(_HEADER.match(head))
-    if not (has_header or _may_name_a_column(head[:HEADER_CHARS], settings)):
+    looks_like_header = bool(_HEADER.match(head))  # a first line like `id,title,body`
+    if not (looks_like_header or _may_name_a_column(head[:HEADER_CHARS], settings)):
         return False
     from steadygpt.data.reading.tables import find_table
 
@@ -96,7 +98,7 @@ def _is_table(head: str, settings: TextSettings) -> bool:
     # Any text parses as one column. So one column counts only if the user has stated its name.
     is_stated_column = settings.is_field_stated and head.startswith(f"{field}\n")
     has_columns = len(table.header) > 1 or is_stated_column
-    has_column_names = field in table.columns or has_header
+    has_column_names = field in table.columns or looks_like_header
     # A table is regular if each row below the header has as many cells as the header.
     return table.is_regular and has_columns and has_column_names
 

@@ -47,7 +47,8 @@ def without_gutenberg(blocks: Iterable[str], note: Note) -> Iterator[str]:
         has_ended = block is None
         pending += block or ""
 
-        # Cut at each marker, once enough text has come after it to hold a whole licence.
+        # A marker is a line like "*** END OF THE PROJECT GUTENBERG EBOOK ***". Cut at each one once
+        # `REACH` characters have come after it, which is enough to hold a whole licence.
         marker = _first_marker(pending)
         while marker and (has_ended or len(pending) - marker.end() > REACH):
             note(DROPPED)
@@ -66,7 +67,7 @@ def without_gutenberg(blocks: Iterable[str], note: Note) -> Iterator[str]:
 
 
 def _first_marker(text: str) -> re.Match[str] | None:
-    """Find the first marker. A quick look for its words spares most texts the slow pattern."""
+    """Find the first line that marks a book's start or end. A substring test skips most texts."""
     is_mentioned = "GUTENBERG" in text or "Gutenberg" in text or "SMALL PRINT!" in text
     return _MARKER.search(text) if is_mentioned else None
 
@@ -101,8 +102,9 @@ def _header_start(text: str, marker_start: int) -> int:
 
 
 def _licence_end(text: str, marker_end: int) -> int:
-    """Return where the licence after an end marker ends."""
+    """Return the index at which the licence after an "*** END OF" marker ends."""
     search_end = marker_end + REACH
+    # Look for the licence's last sentence, the end of the document, or the start of the next book.
     closing = _LICENCE_END.search(text, marker_end, search_end)
     if closing:
         return closing.end()

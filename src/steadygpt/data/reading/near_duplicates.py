@@ -41,7 +41,7 @@ class NearDuplicates:
         words = _WORD.findall(text.lower())
         if not words:
             return False
-        signature = _signature_of(words)
+        signature = _signature_of(words)  # a MinHash: similar texts agree in most of its numbers
         band_hashes = [_hash_of(band) for band in signature.reshape(BANDS, BAND_SIZE)]
 
         # A band is a slice of a signature. Only an earlier document with an equal band is likely

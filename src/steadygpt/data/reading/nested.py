@@ -45,7 +45,7 @@ def _drop_note(note: str) -> None:
 
 
 def texts_at(path: FieldPath, records: Records, settings: TextSettings, note: Note) -> Records:
-    """Replace each record with the text that a path reaches in it. An example stays as it is."""
+    """Replace each record with the text that a path reaches in it. Leave chats as they are."""
     for place, record in records:
         is_example = isinstance(record, dict) and settings.takes_as_example(record)
         yield place, record if is_example else path.text_in(place, record, note)
@@ -91,11 +91,11 @@ def refusing_unread_text(records: Records, label: str, field: str, note: Note) -
     surveyed_fields: set[str] = set()
     for batch in _batches(records):
         rows = [row for _, row in batch if isinstance(row, dict) and field in row]
-        # Leave out the rows that have an example's fields, since the add-on checks those. A row
+        # Leave out rows with a chat's fields (`has_form`), since their add-on checks those. A row
         # whose messages lack roles only looks like a chat, so it stays.
         rows = [row for row in rows if not has_form(row) or lacks_roles(row)]
         nesting_fields = _nesting_fields(rows)
-        # Survey again whenever a new field has nested content: the first replies may come late.
+        # Check again whenever a new field has nested content: the first replies may come late.
         if nesting_fields - surveyed_fields:
             surveyed_fields |= nesting_fields
             _check_unread_text(text_places(rows), label, field, note)
@@ -119,13 +119,13 @@ def _nesting_fields(rows: list[dict[str, Any]]) -> set[str]:
 def _check_unread_text(places: list[TextPlace], label: str, field: str, note: Note) -> None:
     """Refuse the records if reading only `field` would miss much of their text.
 
-    `places` are all the places at which the records hold prose. The records are refused if they
-    have replies, a nested list of texts, or more nested text than `field` has. A smaller nested
-    text is probably metadata, and only gets a notice.
+    `places` has an entry for each path at which the records hold prose, with the path's keys as its
+    `route`. Refuse replies, a nested list of texts, or more nested text than `field` has. A smaller
+    nested text is probably metadata, and only gets a notice.
     """
     no_prose = TextPlace((field,), chars=0)
     read_place = next((place for place in places if place.route == (field,)), no_prose)
-    # `advised` keeps the places with much text. `links` lead to more of the same, like replies.
+    # `advised` keeps the paths with much text. A path has `links` if it recurs, as replies do.
     unread = [place for place in advised(places) if place.is_nested and place is not read_place]
     has_more_texts = read_place.links or any(place.has_many_texts for place in unread)
     unread_chars = sum(place.chars for place in unread)
