@@ -42,8 +42,8 @@ class Interrupted(SystemExit):
 
     def __init__(self, signal_number: int, agreed: bool = False) -> None:
         self.signal_number = signal_number  # 0 for a time limit
-        self.agreed = agreed
-        self.exit_status = 128 + signal_number if signal_number else 0
+        self.agreed = agreed  # whether all processes of the job raise it at the same point
+        self.exit_status = 128 + signal_number if signal_number else 0  # as a shell reports it
         super().__init__(self.exit_status)
 
 
@@ -56,7 +56,7 @@ class NeedsOwnProcess(Exception):
 
 
 def agreed(error: SteadyError) -> SteadyError:
-    """Mark an error as one that all processes raise, so that only the first prints it."""
+    """Mark an error as one that all processes raise, so that only one on each machine prints it."""
     error.agreed = True
     return error
 

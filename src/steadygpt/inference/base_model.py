@@ -16,7 +16,7 @@ from steadygpt.seams.models import StoredModel
 
 
 def starting_weights(base: StoredModel, shape: Architecture) -> dict[str, Tensor]:
-    """Return the base's weights, with a row added for each token that is new in `shape`."""
+    """Return the weights of `base`, the GPT to fine-tune, grown to `shape.vocab_size` tokens."""
     weights = dict(base.weights)
     # These are the weights with a row for each token. `&` keeps those that the base has.
     for name in {"token_embedding.weight", "head.weight"} & weights.keys():
@@ -25,9 +25,9 @@ def starting_weights(base: StoredModel, shape: Architecture) -> dict[str, Tensor
 
 
 def starting_weights_for(network: FamilyNetwork, base: StoredModel) -> dict[str, Tensor]:
-    """Return the base's weights for a model of another family, with a row for each new token.
+    """Do as `starting_weights` does, for a `network` of another architecture than our GPT.
 
-    Families name their weights differently, so those with a row for each token are found by size.
+    Its weights have other names, so those with a row for each token are found by their size.
     """
     weights = dict(base.weights)
     vocab_size = network.shape.vocab_size
@@ -58,7 +58,7 @@ def _with_new_rows(weight: Tensor, vocab_size: int, base: StoredModel) -> Tensor
 def weights_hash(weights: Iterable[Tensor]) -> str:
     """Return the SHA-256 of these weights' values in fp32, in this order.
 
-    A run records it for its first weights, so that an export can recognize the run's base.
+    A run records it for its initial weights, so that an export can tell which model was fine-tuned.
     """
     digest = hashlib.sha256()
     for weight in weights:

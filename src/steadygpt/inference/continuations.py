@@ -1,8 +1,4 @@
-"""How likely a model finds given continuations of given contexts, as multiple choice asks.
-
-A *window* is the tokens of one forward pass. The *opening* is what the model expects at the start
-of any text, like a BOS token.
-"""
+"""How likely a model finds given continuations of given contexts, as multiple choice asks."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -36,7 +32,7 @@ def continuation_scores(
 
     Return the continuation's log-probability, and whether greedy decoding would write exactly it. A
     context that does not fit loses its start. A continuation that is longer than the model's
-    context is scored a window at a time.
+    context takes several forward passes. `opening` is what any text starts with, like a BOS token.
     """
     windows = _windows(pairs, context_length, opening)
     log_probabilities = [0.0] * len(pairs)
@@ -76,7 +72,7 @@ def _batches(windows: list[_Window]) -> Iterator[list[_Window]]:
     remaining = sorted(windows, key=lambda window: len(window.tokens))
     while remaining:
         longest = len(remaining[-1].tokens)
-        batch_size = min(len(remaining), 1 + TOKENS_PER_BATCH // longest)
+        batch_size = min(len(remaining), 1 + TOKENS_PER_BATCH // longest)  # never 0
         yield [remaining.pop() for _ in range(batch_size)]
 
 
@@ -91,7 +87,8 @@ def _score_batch(network: nn.Module, batch: list[_Window]) -> list[tuple[float, 
     tokens = tokens.to(device)  # (batch, time + 1)
     inputs = tokens[:, :-1]
 
-    # An unchanged network's head runs on the scored positions alone, which saves memory.
+    # If the user has not modified the network, and its logits are just `head(features(...))`, run
+    # the head on the scored positions alone, which saves memory.
     if is_stock(network) and splits_at_head(network):
         outputs = network.features(inputs)  # (batch, time, width)
         head: Callable[[Tensor], Tensor] = network.head

@@ -1,8 +1,4 @@
-"""Continuing a sequence of tokens: choosing each next one, and ending at a stop string.
-
-The *window* is the tokens that the model reads: the latest ones, up to its context length. The
-*opening* is what the model expects at the start of any text, like a BOS token.
-"""
+"""Continuing a sequence of tokens: choosing each next one, and ending at a stop string."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -99,12 +95,14 @@ def continue_tokens(
         prompt: The tokens to continue, or several prompts of one length.
         vocab_size: The tokenizer's. The network's ids from there up are padding, and never chosen.
         first_tokens: If there are any, the first new token is one of them.
-        opening: The tokens at the prompt's start that stay when the window slides, like a BOS.
+        opening: The tokens at the prompt's start that stay when old ones are dropped, like a BOS.
     """
     generator = torch.Generator()
+    # `generator.seed()` picks a random seed, and torch takes none of more than 64 bits.
     generator.manual_seed(generator.seed() if seed is None else seed % 2**64)
     predictor = _Predictor(network, context_length, use_cache)
     prompts = torch.atleast_2d(torch.tensor(prompt))
+    # The window is what the network reads: the latest tokens, up to its context length.
     window = _shortened(prompts, context_length, len(opening)).repeat(samples, 1)  # (batch, time)
     while True:
         logits = predictor.next_logits(window)[:, :vocab_size].float().cpu()
@@ -146,8 +144,8 @@ def _only_allowing(logits: Tensor, allowed: Sequence[int]) -> Tensor:
 class _Predictor:
     """Gives the logits after a window that grows by one token at a time.
 
-    A GPT or a model of another family caches the earlier tokens, as long as a trial shows that this
-    gives the same logits. Any other network reads the whole window each time.
+    Our GPT and the other supported architectures use a key-value cache, as long as a test shows
+    that it gives the same logits. Any other network reads the whole window each time.
     """
 
     def __init__(self, network: nn.Module, context_length: int, use_cache: bool) -> None:
@@ -158,11 +156,11 @@ class _Predictor:
         if use_cache and isinstance(network, GPT | FamilyNetwork):
             self._caching_network = network
         self._caches: list[Any] | None = None
-        self._tried_length = 0
+        self._tried_length = 0  # up to how many tokens the cache has been tested
 
     def next_logits(self, window: Tensor) -> Tensor:
         """Return the logits (batch, vocab) of the token that follows the window (batch, time)."""
-        self._try_cache_for(window.size(1))
+        self._try_cache_for(window.size(1))  # turns the cache off if it gives wrong logits
         caching_network = self._caching_network
         if caching_network is None:
             return self._network(window.to(self._device))[:, -1]

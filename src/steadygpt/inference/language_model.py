@@ -166,7 +166,7 @@ class LanguageModel:
         return self._decoded(islice(steps, max_new_tokens), texts)
 
     def _decoded(self, steps: Iterator[list[int]], texts: list[_SampleText]) -> Iterator[list[str]]:
-        """Turn each step's tokens, one for each sample, into text until all have stopped."""
+        """Decode each step's tokens, each by its sample's decoder in `texts`, until all stop."""
         with self._evaluating():
             for tokens in steps:
                 yield [text.push(token) for text, token in zip(texts, tokens, strict=True)]

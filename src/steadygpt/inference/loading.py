@@ -1,8 +1,6 @@
 """Opening any MODEL, and building it: a run, a checkpoint, or what an add-on opens.
 
-*Opening* finds a model and reads what describes it, which gives a `StoredModel`. *Building* makes
-its network. An *own* network is one that needs a class of the user's. A *probe* is a few logits
-that a checkpoint has stored, by which a rebuilt network is checked.
+Opening finds a model and reads what describes it, as a `StoredModel`. Building makes its network.
 """
 
 from collections.abc import Callable, Iterator
@@ -40,14 +38,14 @@ def open_model(model: str | Path) -> StoredModel:
     """Open a model by its name, path or URL. A `Path` is never taken for a run's name."""
     from steadygpt.runs.names import model_path, require_model
 
-    model = str(model) if isinstance(model, Path) else model_path(model)
+    model = str(model) if isinstance(model, Path) else model_path(model)  # a run's name to a path
     path = fetched(model, "one")  # of a remote run, only one checkpoint is fetched
     if path.exists():
         name = str(path)
-    elif Place(model).scheme:
+    elif Place(model).scheme:  # it is a URL, which `Place` prints without any password
         raise UserError(f"There is no model at {Place(model)}. Check the address.")
     else:  # it may still be a name on the hub
-        require_model(model)  # refuses a name that can be no model's
+        require_model(model)  # raises unless an add-on knows the name
         name = model
     for addon in seams.addons_with(OpensModels):
         if addon.knows_model(name):
@@ -59,6 +57,7 @@ def open_model(model: str | Path) -> StoredModel:
 def _refuse_other_formats(model: str, path: Path) -> None:
     """Refuse a model that no add-on has opened, and that is plainly no run or checkpoint."""
     if (path / "config.json").is_file():
+        # The add-on "pretrained" opens these, so it is missing. `Place` hides a URL's password.
         raise seams.refusal("pretrained", f"The Hugging Face folder {Place(model)}")
     if (path / "adapter_config.json").is_file():
         raise UserError(f"{model} is a PEFT adapter. Name its run, or a model with it merged in.")
@@ -70,7 +69,7 @@ def build(
     stored: StoredModel, device: torch.device, own_network: Network | None = None
 ) -> LanguageModel:
     """Build a model's network on the device, check that it is that model, and add the tokenizer."""
-    if own_network:
+    if own_network:  # the user's class, as named by `--network`
         from steadygpt.inference.own_network import build_own
 
         network = build_own(require_own(stored), own_network)
@@ -99,13 +98,13 @@ def require_own(stored: StoredModel) -> Checkpoint:
 def context_length_of(stored: StoredModel, own_network: Network | None = None) -> int:
     """Return the most tokens that the model reads at once, without building it.
 
-    `own_network` is the class that `--network` names, if any. Unless that is a GPT or of a known
-    family, the length is the one that the run trained with.
+    `own_network` is the class that `--network` names, if any. If its architecture is unknown to
+    us, the length is the one that the run trained with.
     """
     if not own_network:
         return stored.context_length
     checkpoint = require_own(stored)
-    if checkpoint.has_shape:
+    if checkpoint.has_shape:  # our GPT or another supported architecture, perhaps modified
         return checkpoint.base_shape.context_length
     from steadygpt.inference.own_network import hyperparameters
 
@@ -113,7 +112,7 @@ def context_length_of(stored: StoredModel, own_network: Network | None = None) -
 
 
 def base_shape_of(stored: StoredModel) -> Shape:
-    """Return a model's family, or else the shape of its GPT, stock or changed."""
+    """Return a model's sizes and options: its `family` if it is not our GPT, or else the GPT's."""
     return stored.family or stored.base_architecture
 
 
@@ -134,9 +133,10 @@ def require_itself(stored: StoredModel, network: nn.Module) -> None:
 
 
 def other_network(stored: StoredModel, sign: str) -> UserError:
-    """Return the refusal of a network that is not the stored one. `sign` says how that shows."""
+    """Return the error for a network that is not the one saved. `sign` is the symptom, in words."""
     from steadygpt.runs.finding_code import another_model
 
+    # Our entries in the checkpoint, from which the error says how to restore the trained code.
     extras = stored.extras if isinstance(stored, Checkpoint) else {}
     return another_model(stored.name, extras, stored.path, sign)
 

@@ -100,6 +100,7 @@ def _module_arguments(checkpoint: Checkpoint, module_class: Any) -> dict[str, An
         names = list(saved)
         values = saved
     else:
+        # "family" describes a model of another architecture than our GPT, to build it again.
         names = [*settings, "vocab_size", "context_length", "family"]
         # A dict among the settings is a class with its own arguments.
         plain = {name: value for name, value in settings.items() if not isinstance(value, dict)}
@@ -110,6 +111,6 @@ def _module_arguments(checkpoint: Checkpoint, module_class: Any) -> dict[str, An
         parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
     )
     usable = values.keys() - {"class_path", "network"}  # these two name classes
-    if not takes_any_keyword:
+    if not takes_any_keyword:  # pass only what its constructor accepts
         usable &= parameters.keys()
     return {name: values[name] for name in names if name in usable}

@@ -41,8 +41,8 @@ def encode_prompt(tokenizer: Tokenizer, text: str, context_length: int) -> Promp
         char_count *= 2
     # Whitespace at the end may belong to the next token, as the space in " door" does.
     if ending[-1:].isspace():
-        # The helper encodes an added "a", which raises if a char tokenizer lacks that letter. Such
-        # a tokenizer joins no whitespace to a word, so the plain ids are right.
+        # This call encodes the text plus an "a", and raises if a character-level tokenizer lacks
+        # that letter. Then, or if it returns None, the plain ids are used.
         with suppress(UserError):
             return _with_pending_whitespace(tokenizer, ending) or Prompt(ids)
     return Prompt(ids)
@@ -51,8 +51,8 @@ def encode_prompt(tokenizer: Tokenizer, text: str, context_length: int) -> Promp
 def _with_pending_whitespace(tokenizer: Tokenizer, text: str) -> Prompt | None:
     """Encode a text that ends in whitespace as it would be encoded if a word followed.
 
-    "the " becomes the token "the" with a pending " ", and the model must go on with a token like
-    " door". Return None if that fails, or if only one token begins with the pending text.
+    "the " becomes the token "the". The " " is left `pending`: the model's first token must begin
+    with it, as " door" does. Return None if that fails, or leaves the model no choice of token.
     """
     # Add the word "a". Then take off tokens until it and at least one more character are gone.
     ids = tokenizer.encode(f"{text}a")

@@ -1,8 +1,4 @@
-"""The loss of a text of any length, with each token scored once.
-
-A *window* is the tokens of one forward pass, and the *stride* is the distance between two windows'
-starts. The *opening* is what the model expects at the start of any text, like a BOS.
-"""
+"""The loss of a text of any length, with each token scored once."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -80,8 +76,9 @@ def summed_nats(
     advance: Callable[[int], object],
     opening: Sequence[int] = (),
 ) -> tuple[float, int]:
-    """Score a text that comes in blocks. Return the summed loss, and the tokens that it covers.
+    """Return the summed loss of a text that comes as arrays of ids, and the count of scored tokens.
 
+    The model reads windows of `context_length` tokens, whose starts are `stride` tokens apart.
     `advance` is called with the number of tokens that each batch has scored, to show progress.
     `opening` is what the model expects at the start of any text, like a BOS token. It may be empty.
     """
@@ -95,7 +92,7 @@ def summed_nats(
         targets = tokens[:, 1:].clone()
         # Windows may overlap. Score only each window's last targets, which are new.
         for row, window in enumerate(batch):
-            targets[row, : -window.new_targets] = PADDING
+            targets[row, : -window.new_targets] = PADDING  # the loss ignores these
         if opening:
             # Every window must start as a text does. That token is not text, so it is not scored.
             opening_token = opening[0]

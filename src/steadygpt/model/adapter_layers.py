@@ -19,7 +19,7 @@ def has_adapters(network: nn.Module) -> bool:
 
 
 def adapter_names(network: nn.Module, listed_in: str = "adapter_weights") -> set[str]:
-    """Return the full names of the adapters' weights, as `named_parameters` gives them.
+    """Return the names of the weights that adapters like LoRA add, as in `named_parameters`.
 
     `listed_in` is the class attribute to read: `adapter_weights` for all of them, or
     `adapter_vectors` for those that train like a bias.

@@ -38,7 +38,7 @@ class Architecture(NetworkSettings):
             self._check_gpt2()
 
     def _check_gpt2(self) -> None:
-        """Refuse the settings that only the modern architecture has."""
+        """Refuse, for GPT-2, the settings that only the Llama-like "modern" architecture has."""
         shares_kv_heads = self.kv_heads != self.n_heads
         if self.qk_norm or self.head_dim or self.rope_scaling or shares_kv_heads:
             modern_settings = ("qk_norm", "head_dim", "rope_scaling", "n_kv_heads")
@@ -48,7 +48,7 @@ class Architecture(NetworkSettings):
             )
 
     def _check_modern(self) -> None:
-        """Refuse attention heads that cannot be grouped, rotated or exported."""
+        """Refuse attention settings that break grouped-query attention, RoPE or every export."""
         if self.n_heads % self.kv_heads:
             raise UserError(
                 f"model.n_kv_heads ({self.kv_heads}) does not divide model.n_heads "
@@ -130,7 +130,8 @@ class Architecture(NetworkSettings):
     def positions_for(self, window: int) -> int:
         """Return the network's context length, if it is to train on sequences of `window` tokens.
 
-        Rotary positions have no weights, so they can grow. GPT-2's learned ones cannot.
+        The `modern` architecture's rotary positions have no weights, so they can grow. GPT-2's
+        learned ones cannot.
         """
         return max(self.context_length, window) if self.modern else self.context_length
 

@@ -40,7 +40,7 @@ class TokenFile:
         self.is_ours = is_ours
         if is_ours:
             self._hold_open()
-        self._stamp = stamp(self._descriptor if is_ours else path)
+        self._stamp = stamp(self._descriptor if is_ours else path)  # size and modification time
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Open the file again in a loader worker that was not forked, and has no descriptor."""
@@ -58,7 +58,10 @@ class TokenFile:
         weakref.finalize(self, os.close, self._descriptor)
 
     def read(self, starts: list[int], length: int) -> Tokens:
-        """Read `length` tokens from each start, into an array of shape (len(starts), length)."""
+        """Read `length` tokens from each start, into an array of shape (len(starts), length).
+
+        Raise if the file has changed. A file in our cache (`is_ours`) is open already.
+        """
         token_bytes = self.dtype.itemsize
         try:
             descriptor = self._descriptor if self.is_ours else self._open()
@@ -97,6 +100,7 @@ class TokenFile:
 
     def _changed_error(self) -> RunError:
         """Return the error that ends a run whose tokens are no longer those that it began with."""
+        # A file in our cache can be made again. The user's own file must be put back.
         remedy = "resuming makes them again" if self.is_ours else "it resumes once they are back"
         return RunError(
             f"The tokens in {self.path} were changed or lost while they were in use. No step "

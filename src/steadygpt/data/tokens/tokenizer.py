@@ -75,7 +75,7 @@ class Tokenizer:
         self.conventions = Conventions()
         self._library = library
         self._is_byte_level = _decodes_bytes(library.decoder)
-        if self._is_byte_level:
+        if self._is_byte_level:  # its decoder would garble an added token like "Brötchen"
             _decode_added_tokens_as_text(library, self._added_text_tokens.values())
 
     # What it is
@@ -94,12 +94,12 @@ class Tokenizer:
     def decoder_definition(self) -> dict[str, Any] | None:
         """The `decoder` for an exported `tokenizer.json`, so that other programs decode as we do.
 
-        It differs from the one in `definition` where `_decode_added_tokens_as_text` has changed it.
+        Unlike the one in `definition`, it has our fix for added tokens like "Brötchen".
         """
         return json.loads(self._library.to_str())["decoder"]
 
     def with_conventions(self, conventions: Conventions) -> "Tokenizer":
-        """Return a copy that has these conventions, and shares all else."""
+        """Return a shallow copy with other `conventions`: the BOS, chat template and so on."""
         tokenizer = copy(self)
         tokenizer.conventions = conventions
         return tokenizer
@@ -120,12 +120,12 @@ class Tokenizer:
         return self.conventions.opening_tokens
 
     def added_before_text(self) -> list[int]:
-        """Return what the tokenizer's own template puts before a text, like Llama's BOS.
+        """Return the ids that the tokenizer's post-processor puts before a text, like Llama's BOS.
 
         Importing a Hugging Face model takes these as its `Conventions.opening_tokens`.
         """
         encoded = self._library.encode("a")  # any text will do
-        # The mask is 1 for what the template adds. The extra 0 is for an "a" that gives no token.
+        # The mask is 1 for each id that it adds. The extra 0 is in case "a" gives no token.
         text_start = [*encoded.special_tokens_mask, 0].index(0)
         return encoded.ids[:text_start]
 
@@ -148,7 +148,10 @@ class Tokenizer:
 
     @cached_property
     def _added_text_tokens(self) -> dict[int, tokenizers.AddedToken]:
-        """The added tokens by id, without the few whose id decodes to raw bytes instead."""
+        """The tokens that were added on top of the vocabulary, by id.
+
+        One like "é" is left out if it shares its id with a raw byte of a byte-level vocabulary.
+        """
         return {
             token: added
             for token, added in self._library.get_added_tokens_decoder().items()
@@ -185,7 +188,7 @@ class Tokenizer:
     def encode_with_offsets(
         self, texts: list[str], spells_out: bool = False
     ) -> list[tuple[Tokens, Tokens]]:
-        """Return each text's ids, and the characters at which they begin and end, as (tokens, 2).
+        """Return each text's ids, and a (tokens, 2) array of their start and end in the text.
 
         With `spells_out`, a name like "<|im_end|>" is encoded as ordinary text, not as its token.
         """
@@ -249,11 +252,11 @@ class Tokenizer:
     def to_bytes(self, ids: Tokens) -> bytes:
         """Return the text of the ids in UTF-8, more quickly than `decode` would.
 
-        Each special token becomes the one byte FF, which UTF-8 never has.
+        Each special token becomes the one byte FF, which no UTF-8 text can be mistaken for.
         """
         bytes_of = {}
         for token in np.flatnonzero(np.bincount(ids)).tolist():  # each id that occurs
-            if self._is_byte_level:
+            if self._is_byte_level:  # its vocabulary spells each byte as one character
                 bytes_of[token] = symbols_to_bytes(self._library.id_to_token(token) or "")
             else:
                 bytes_of[token] = self.token_texts[token].encode()
@@ -278,7 +281,7 @@ class Tokenizer:
     @cached_property
     def token_bytes(self) -> Tokens:
         """How many bytes of text each id stands for. A special token stands for none."""
-        if self._is_byte_level:  # each symbol of a token is one byte
+        if self._is_byte_level:  # its vocabulary spells each byte as one character
             sizes = [len(self._library.id_to_token(i) or "") for i in range(self.vocab_size)]
         else:  # a token for a lone byte decodes to the replacement character, and counts as one
             sizes = [len(text.replace(_REPLACEMENT, "?").encode()) for text in self.token_texts]
@@ -288,7 +291,7 @@ class Tokenizer:
 
     @cached_property
     def may_lose_text(self) -> bool:
-        """Whether some text may not come back from its ids, so that `lost_bytes` must count."""
+        """Whether encoding and then decoding a text may drop some of it."""
         spec = json.loads(self.definition)
         if spec.get("normalizer") not in (None, {"type": "NFC"}):
             return True  # any normalizer but NFC may drop case or accents
@@ -317,8 +320,8 @@ class Tokenizer:
 def _decodes_bytes(decoder: decoders.Decoder | None) -> bool:
     """Tell from its decoder whether a tokenizer is byte-level."""
     if isinstance(decoder, decoders.Sequence):
-        # Our exports hold the sequence that `_decode_added_tokens_as_text` builds around ByteLevel.
-        # It is known by our mark in its JSON.
+        # A tokenizer that we exported may have its ByteLevel decoder wrapped in a Sequence, by
+        # `_decode_added_tokens_as_text`. Only such a Sequence has this marker string in its JSON.
         return _ADDED_TOKEN_MARK in decoder.__getstate__().decode()
     return isinstance(decoder, decoders.ByteLevel)
 
@@ -383,4 +386,5 @@ class StreamDecoder:
     def finish(self) -> str:
         """Return the text of the tokens that are still pending, without a last broken character."""
         text = self._tokenizer.decode(self._pending)
+        # The text may repeat the prompt's last whitespace, which the user has seen.
         return text.removeprefix(self._already_shown).rstrip(_REPLACEMENT)

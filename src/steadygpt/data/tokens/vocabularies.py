@@ -93,8 +93,8 @@ def character_tokenizer(texts: Iterable[str]) -> Tokenizer:
     for text in texts:
         alphabet.update(text)
     vocab = {character: token for token, character in enumerate(sorted(alphabet))}
-    library = tokenizers.Tokenizer(models.BPE(vocab, merges=[]))
-    library.decoder = decoders.Fuse()
+    library = tokenizers.Tokenizer(models.BPE(vocab, merges=[]))  # no merges: a plain lookup
+    library.decoder = decoders.Fuse()  # joins the tokens with no spaces between them
     return Tokenizer(library.to_str())
 
 
@@ -132,6 +132,7 @@ def _sample(texts: Iterable[str], share: float, seed: int) -> Iterator[str]:
 def _has_combining_marks(sample: list[str]) -> bool:
     """Tell whether the text has many combining marks, as Hindi, Thai and Tamil write vowels."""
     counts = Counter(chain.from_iterable(text for text in sample if not text.isascii()))
+    # Unicode's category M is the marks. The invisible selector in many emoji is one, but no vowel.
     mark_count = sum(
         count
         for character, count in counts.items()

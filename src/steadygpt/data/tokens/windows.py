@@ -25,21 +25,21 @@ _GOLDEN_RATIO = 0.618  # the fractional parts of its multiples lie far from one 
 
 
 def count_windows(tokens: int, context_length: int, stride: int) -> int:
-    """Count the windows in a text. Each is `context_length` inputs and one more, last, target."""
-    window_tokens = context_length + 1
+    """Count the training sequences that fit in a text, if one starts every `stride` tokens."""
+    window_tokens = context_length + 1  # the inputs, and one more token as the last target
     latest_start = tokens - window_tokens
     return max(0, latest_start // stride + 1)
 
 
 def shuffled(positions: Indices, count: int, seed: int) -> Indices:
-    """Return the item, of `count`, that each position draws.
+    """Return the item at each of these positions in an endless shuffle of `range(count)`.
 
     Each epoch of `count` positions draws every item once, in a new order. That order is computed
     for these positions alone, so no table of `count` entries is ever built.
     """
     # Position p lies in epoch p // count, and is item p % count before the shuffle.
     epochs, items = (part.astype(np.uint64) for part in np.divmod(positions, count))
-    scrambled_seed = _scramble(np.full_like(epochs, (seed + 1) % 2**64))
+    scrambled_seed = _scramble(np.full_like(epochs, (seed + 1) % 2**64))  # + 1, as 0 hashes to 0
     epoch_keys = _scramble(scrambled_seed + epochs)
 
     # `_feistel` permutes all numbers of an even count of bits, like 0 to 255 for 100 items. A
@@ -87,7 +87,7 @@ class WindowOrder:
         seed: Shuffles each source's windows. None leaves them in the text's order.
         weights: How often each source is drawn from. None draws each by its size.
         shift: Move the windows by part of a stride in each epoch, so that they begin elsewhere.
-        packed: The indices of the sources that are cut into whole windows already.
+        packed: The indices of the sources that hold examples, like chats, padded to whole windows.
     """
 
     def __init__(
@@ -110,7 +110,7 @@ class WindowOrder:
         self.shifts: list[bool] = []
         self.windows: list[int] = []  # how many it has
         for source, tokens in enumerate(source_tokens):
-            if source in packed:
+            if source in packed:  # examples, padded to whole windows, which must not move
                 self.strides.append(context_length)
                 self.shifts.append(False)
                 self.windows.append(tokens // context_length)
@@ -118,7 +118,7 @@ class WindowOrder:
                 self.strides.append(stride)
                 self.shifts.append(shift)
                 self.windows.append(count_windows(tokens, context_length, stride))
-        self.drawn_earlier = np.zeros(len(source_tokens), np.int64)  # in earlier phases
+        self.drawn_earlier = np.zeros(len(source_tokens), np.int64)  # under earlier weights
 
         # Draw by size. If no source has a window, equal weights avoid a division by zero.
         if not weights:
@@ -126,7 +126,7 @@ class WindowOrder:
         self._plan_period(weights)
 
     def _plan_period(self, weights: Sequence[float]) -> None:
-        """Lay out the repeating pattern, of about `MIX_PERIOD` slots, in which sources take turns.
+        """Choose the source of each slot in a pattern that repeats every `MIX_PERIOD` or so draws.
 
         Each source's draws are spread evenly, so that any part of a run keeps the weights.
         """
@@ -151,9 +151,9 @@ class WindowOrder:
         return order
 
     def drawn(self, positions: int) -> Indices:
-        """Count the windows that each source has given after that many positions.
+        """Count how many of this order's first `positions` windows come from each source.
 
-        `Phases` hands the counts to the next phase, so that each source goes on where it was.
+        Those drawn under earlier weights are added, so that each source goes on where it was.
         """
         # The sources take turns in a pattern that repeats every period.
         whole_periods, slots_left_over = divmod(positions, len(self._slot_sources))
@@ -163,7 +163,7 @@ class WindowOrder:
         return self.drawn_earlier + in_whole_periods + in_last_period
 
     def starts(self, positions: Indices) -> Indices:
-        """Return the index in the token array at which the window of each position starts."""
+        """Return where in the token array the n-th window starts, for each n in `positions`."""
         # The sources take turns in a pattern that repeats every period. A slot is a place in it.
         periods, slots = np.divmod(positions, len(self._slot_sources))
         starts = np.empty_like(positions)
@@ -204,7 +204,7 @@ class Phases:
     """One order after another, where the weights change. Each source goes on where it was."""
 
     def __init__(self, orders: dict[int, WindowOrder]) -> None:
-        """Take each phase's order by the position at which it begins. The first begins at 0."""
+        """Take an order for each phase of the run, keyed by the count of windows before it."""
         self.firsts = sorted(orders)  # the first position of each phase
         self.orders = [orders[first] for first in self.firsts]
         # Tell each phase how many windows each source has given, so that the source goes on there.
