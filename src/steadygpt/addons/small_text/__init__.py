@@ -76,14 +76,14 @@ class SmallText(Addon, AugmentsText, ChangesNetwork, AddsCallbacks, AddsCallback
             sample_softmax_of(network, settings["sampled_softmax"])
 
     def callbacks(self, settings: "Settings") -> "list[Callback]":
-        """Return the callbacks, if the run may use any of the add-on's three methods."""
+        """Return the callbacks for `fit`: the same as below, or none if no feature is on."""
         samples_softmax = settings.model.get("sampled_softmax")
         has_bpe_dropout = settings.data.get("bpe_dropout")
         is_used = samples_softmax or has_bpe_dropout or may_relate_tokens(settings.model)
         return self.callbacks_for_own_trainer() if is_used else []
 
     def callbacks_for_own_trainer(self) -> "list[Callback]":
-        """Return the add-on's callbacks. Each does nothing unless its setting is on."""
+        """Return the callbacks for a Trainer that the user builds. Each checks its own setting."""
         from steadygpt.addons.small_text.notices import NoEffectNotices
         from steadygpt.addons.small_text.related_tokens import RelatedTokens
 

@@ -18,16 +18,16 @@ class NoEffectNotices(Callback):
     """
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        """Warn if the loader's windows do not go through BPE dropout.
+        """Warn if BPE dropout is on, but the training loader does not apply it.
 
         Also note whether to watch the first step for the sampled softmax.
         """
         is_rank_zero = trainer.is_global_zero  # only one process warns
         self._must_check_softmax = is_rank_zero and bool(pl_module.hparams.get("sampled_softmax"))
-        text = text_of(trainer)
+        text = text_of(trainer)  # None unless the data module is a `TextDataModule`
         asks_for_dropout = text and vars(text.settings)["bpe_dropout"]
         stream = state_of(trainer).stream  # describes the training loader
-        loader_applies_dropout = stream and stream.augmented_share  # 0 if it varies no window
+        loader_applies_dropout = stream and stream.augmented_share  # 0 without augmentation
         if is_rank_zero and asks_for_dropout and not loader_applies_dropout:
             log.warning(
                 "No effect, since it needs plain text, a BPE tokenizer and a StepSampler: "

@@ -78,11 +78,12 @@ class RelatedTokens(Callback):
         """Group the tokens, and have their gradients shared just before each update."""
         self._weights_and_relatives: list[tuple[Tensor, Relatives]] = []
         tokenizer = _tokenizer_to_relate(pl_module)
-        if tokenizer is None:
+        if tokenizer is None:  # sharing is off for this run
             return
         gpt = pl_module.network
         texts = tokenizer.token_texts[: gpt.shape.vocab_size]
-        # The head groups tokens by how they begin, and the embedding by how they end.
+        # The head predicts what comes next, so it groups tokens by their first letters. The
+        # embedding reads what came before, so it groups them by their last letters.
         beginnings = [_group_keys(text, [text[:n] for n in SHARED_LETTERS]) for text in texts]
         endings = [_group_keys(text, [text[-n:] for n in SHARED_LETTERS]) for text in texts]
         for layer, token_keys in ((gpt.head, beginnings), (gpt.token_embedding, endings)):
@@ -113,8 +114,8 @@ def _group_keys(text: str, affixes: list[str]) -> list[str]:
 def _tokenizer_to_relate(module: Any) -> Tokenizer | None:
     """Return the module's tokenizer if its tokens are to share gradients, and else None.
 
-    If the module does not allow sharing, `related_tokens: true` raises an error, and `auto` gives
-    None. `auto` also gives None outside the cases in which sharing was measured to help.
+    Sharing needs a tokenizer and a GPT with a trainable embedding. Without them, `related_tokens:
+    true` raises and `auto` gives None. `auto` also gives None unless sharing is known to help.
     """
     # `may_relate_tokens` is true for `related_tokens: true`, and for `auto` under Muon.
     if not (is_gpt_module(module) and may_relate_tokens(module.hparams)):

@@ -64,7 +64,7 @@ def sweep(arguments: list[str]) -> None:
 
 
 def parsers() -> dict[str, list[argparse.ArgumentParser]]:
-    """Return the parsers whose flags `completion` offers.
+    """Return the parsers whose flags the shell's tab completion offers.
 
     The keys are subcommands, and "" is the command itself.
     """
@@ -100,7 +100,7 @@ def _options_parser() -> argparse.ArgumentParser:
 
 
 def _check_fit_arguments(fit_arguments: list[str]) -> None:
-    """Refuse a sweep with nothing to train, or with a flag that is for a single run."""
+    """Refuse a sweep with nothing to train, or with a single run's flag, like `--ckpt_path`."""
     if not fit_arguments:
         alternative = ", or --data.path and --budget" if seams.has_addon("budget") else ""
         raise UserError(f"There is nothing to train. Give --config FILE{alternative}.")
@@ -111,14 +111,11 @@ def _check_fit_arguments(fit_arguments: list[str]) -> None:
 
 
 def _flops_to_predict(typed: str | None) -> float | None:
-    """Read the value of `--predict`, which is written like a budget in FLOPs.
-
-    None means that the flag was not given.
-    """
+    """Parse `--predict`, if given: the FLOPs of a larger run whose score is to be extrapolated."""
     if not typed:
         return None
     flops = parse_budget(typed, "--predict").flops
-    if not flops:
+    if not flops:  # `parse_budget` also accepts a duration, like 15s
         raise UserError("--predict takes a number of FLOPs, like 1e15.")
     return flops
 
@@ -132,7 +129,7 @@ def _check_trial_count(varied: dict[str, list[str]], seeds: int) -> None:
 
 
 def _read_groups(plan: SweepPlan) -> list[Group]:
-    """Read the ended trials from their folders, and choose the score by which they compare.
+    """Load the finished runs, one `Group` for each combination of settings, and choose the score.
 
     The score is bits per byte, which compares across tokenizers. If no trial has it, as with a
     user's own data module, the score is the validation loss.
@@ -188,9 +185,9 @@ def _group_as_json(group: Group, best: Group | None) -> dict[str, Any]:
     }
 
 
-def _json_value(typed: str) -> Any:
-    """Turn a typed value like "0.01" or "true" into that of JSON. Other text stays text."""
+def _json_value(text: str) -> Any:
+    """Parse a command-line value like "0.01" or "true" as JSON. Other text stays text."""
     try:
-        return json.loads(typed)
+        return json.loads(text)
     except ValueError:
-        return typed
+        return text

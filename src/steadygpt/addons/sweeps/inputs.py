@@ -1,7 +1,6 @@
 """What a trial reads besides its settings: text, models and code. If any changes, it runs anew.
 
-A *trial* is one run of a sweep. `STOCK_KEYS` are the settings of steadygpt's own model and data
-classes, as opposed to those of a user's own.
+A *trial* is one run of a sweep.
 """
 
 import os
@@ -55,7 +54,7 @@ def _model_hash(name: str) -> str:
     A name that is not a path, like a model's on the hub, gives "". Such a model cannot change,
     since the version that was downloaded first stays in the cache.
     """
-    path = fetched(name, checkpoints="one")  # of a remote run, one checkpoint is enough
+    path = fetched(name, checkpoints="one")  # a local path: anything remote is downloaded first
     is_run_folder = (path / "checkpoints").is_dir()
     if is_run_folder:
         path = read_best(path, verify=False).path
@@ -81,7 +80,7 @@ def _is_for_own_class(key: str, value: Any) -> bool:
     Such arguments may name files, which must then be hashed too.
     """
     is_model_or_data = key.startswith(("model.", "data."))
-    is_unknown_to_steadygpt = key not in STOCK_KEYS
+    is_unknown_to_steadygpt = key not in STOCK_KEYS  # the built-in classes' settings
     is_class_with_arguments = isinstance(value, dict)  # like {class_path: ..., init_args: ...}
     return is_model_or_data and (is_unknown_to_steadygpt or is_class_with_arguments)
 
@@ -102,15 +101,16 @@ def _argument_hashes(value: Any) -> list[str]:
 
 
 def _content_hash(name: str, exclude: str | list[str] | None = None) -> str:
-    """Hash a file or a folder of text.
+    """Hash a file, a folder of text without the files matching `exclude`, or a hosted dataset.
 
-    The names in a folder count too, since they may make a file the validation or the test set.
+    A folder's file names are hashed too, since a name can mark a file as validation or test data.
     """
     dataset = dataset_named(name)
-    if dataset:  # its revision tells its content, so it need not be fetched
+    if dataset:  # its revision identifies its content, so nothing is downloaded
         return dataset.revision
     source = find_source(name, exclude=exclude)
     file_names = [str(file) for file in source.files] if source.is_collection else []
+    # `fingerprint` hashes each file's bytes, and its suffix, which decides how it is read.
     return cache.key(fingerprint(source, suffix_of), file_names)
 
 

@@ -90,17 +90,17 @@ def plan_sweep(fit_arguments: list[str], varied: dict[str, list[str]], seeds: in
     is_timed = False
     for combination in combinations:
         fit = _check_fit(varying.arguments_for(combination, fit_arguments, combinations))
-        if not groups:  # the root cannot be varied, so the first group's holds for all
+        if not groups:  # trainer.default_root_dir cannot be varied, so take the first one's
             folder = fit.root / LOGS / folder_name
-        # The value "n/a", of a class's argument that this combination does not use, has no entry
-        # in `shown_values` and is shown as it is.
+        # A setting that does not apply here, like SGD's momentum under adamw, has the value "n/a".
+        # That has no entry in `shown_values`, and is shown as it is.
         shown_settings = {
             key: shown_values[key].get(value, value) for key, value in combination.items()
         }
         groups.append(_plan_group(fit, shown_settings, folder, seeds))
         processes = max(processes, processes_of(fit.request.config, fit.device))
         is_timed = is_timed or fit.is_timed
-    assert fit.device  # it is None only under `review`, for a GPU that is not here
+    assert fit.device  # only the `review` command, checking for another machine, leaves it None
     return SweepPlan(groups, folder, fit.device, processes, is_timed)
 
 
@@ -130,7 +130,10 @@ def _sweep_folder_name(fit_arguments: list[str], varied_keys: list[str]) -> str:
 
 
 def _check_fit(arguments: list[str]) -> _CheckedFit:
-    """Parse and check a group's arguments as `fit` will, but without reading any text."""
+    """Parse and validate arguments as `fit` will, but without reading any text.
+
+    Also pin the seed and the paths of any named models, so that the trials can be repeated.
+    """
     request = read_request("fit", arguments)
     config = request.config
 
@@ -144,8 +147,8 @@ def _check_fit(arguments: list[str]) -> _CheckedFit:
 
     is_timed = False
     if config.get("budget"):
-        # The budget chooses some settings only when the trial starts. `settle` is skipped, since
-        # it would check the user's values against defaults that the budget will replace.
+        # `--budget`, a limit on time or FLOPs, chooses some settings once the trial starts. So skip
+        # the full check below, which would test the user's values against defaults that won't hold.
         is_timed = bool(parse_budget(config.budget, "--budget").seconds)
         settings = request.settings()
         device = settle_device(config, "fit")
@@ -154,7 +157,7 @@ def _check_fit(arguments: list[str]) -> _CheckedFit:
         settings = start.stored
         device = start.device
 
-    root = Place(str(config.trainer.default_root_dir or "."))
+    root = Place(str(config.trainer.default_root_dir or "."))  # a path or a URL
     if not root.is_local:
         raise UserError("A sweep is kept on this machine. Name a local trainer.default_root_dir.")
     return _CheckedFit(arguments + model_flags, request, settings, device, is_timed, root.path())
@@ -165,15 +168,15 @@ def _plan_group(
 ) -> PlannedGroup:
     """Plan a trial for each seed of one combination of settings.
 
-    The name of the group's folder has a hash of its settings and inputs. So a repeated sweep finds
-    its earlier trials, unless a setting or an input has changed.
+    `shown_settings` are just the varied ones, as displayed. The folder's name has a hash of all
+    settings and input files, so a repeated sweep finds its earlier trials unless those changed.
     """
     config = fit.request.config
-    # The real values are needed to find and hash the files that the trials will read.
+    # A URL's password or signature is needed to open and hash what the trials will read.
     config_yaml = fit.request.parser.dump(config, skip_validation=True)
     settings_with_secrets = flatten(yaml.safe_load(config_yaml))
 
-    # The seed is left out of the hash, since each seed has a folder inside the group's.
+    # The hash leaves out secrets, and the seed, since each seed has a folder inside the group's.
     hashed_settings = scrubbed(fit.settings) | {
         "budget": config.get("budget"),
         "seed_everything": None,

@@ -42,7 +42,7 @@ def _plot_scores(figure: Figure, groups: list[Group], shown_values: dict[str, li
     """Plot the score against each varied setting, in one panel below another."""
     panels = figure.subplots(len(shown_values), squeeze=False)[:, 0]
     for axes, (key, values) in zip(panels, shown_values.items(), strict=True):
-        # A class's argument has no value in the groups that use no such class.
+        # Skip the runs to which the setting does not apply, like adamw's for SGD's momentum.
         groups_with_key = [group for group in groups if group.settings[key] != UNUSED]
         _plot_score_by_setting(axes, groups_with_key, key, values)
 
@@ -109,10 +109,10 @@ def _plot_line(
 
 
 def _plot_scaling(figure: Figure, scaling: Scaling, score_name: str) -> None:
-    """Plot the fitted curve, the measured points, and the interval of the prediction."""
+    """Plot score against FLOPs: the fitted power law, the runs, and the predicted interval."""
     axes = figure.subplots()
     measured_flops, measured_scores = zip(*scaling.points, strict=True)
-    all_flops = [*measured_flops, scaling.flops]
+    all_flops = [*measured_flops, scaling.flops]  # the curve extends to the predicted run
     curve_flops = np.geomspace(min(all_flops), max(all_flops))
     curve_scores = scaling.floor + scaling.scale * curve_flops ** (-scaling.exponent)
     axes.plot(curve_flops, curve_scores, "--", label="fitted")

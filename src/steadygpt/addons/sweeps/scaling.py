@@ -61,9 +61,10 @@ class Scaling:
 
 
 def fit_scaling(ranked_groups: list[Group], target_flops: float | None) -> Scaling | None:
-    """Fit a curve through the best group of each size, or return None if the sizes are too few.
+    """Fit score against training FLOPs, or return None if the points are too few or too close.
 
-    Without `target_flops`, it predicts a run of ten times the largest group's FLOPs.
+    A group is one combination of settings over all seeds, and gives at most one point. The curve
+    predicts the score at `target_flops`, by default ten times the largest point's FLOPs.
     """
     # The groups that score better than every cheaper group, in order of rising FLOPs.
     frontier = _frontier(ranked_groups)
@@ -84,8 +85,8 @@ def fit_scaling(ranked_groups: list[Group], target_flops: float | None) -> Scali
 def _frontier(ranked_groups: list[Group]) -> list[Group]:
     """Return the groups that the curve is fitted to, in order of rising FLOPs.
 
-    The curve describes the best score that some FLOPs can buy. So this takes the best group of each
-    size, and drops any group that scores no better than a cheaper group. Lower scores are better.
+    The curve describes the best (lowest) score that some FLOPs can buy. So take the best group of
+    each size (budget, width, depth and run length), if it beats all cheaper ones.
     """
     best_by_size: dict[tuple[str, ...], Group] = {}
     for group in ranked_groups:
@@ -103,12 +104,12 @@ def _frontier(ranked_groups: list[Group]) -> list[Group]:
 def scaling_curve(
     flops: np.ndarray, scores: np.ndarray, noise: np.ndarray, target_flops: float
 ) -> Scaling:
-    """Fit the curve to measured points, and predict the score at `target_flops`.
+    """Fit score = floor + scale x FLOPs^-exponent, and predict the score at `target_flops`.
 
-    `flops`, `scores` and `noise` have the shape (points,). A few points hardly tell where the floor
-    is, so a curve is fitted for each of many floors, and each counts by how well it fits.
+    `flops`, `scores` and `noise`, each score's standard error, have the shape (points,). A few
+    points hardly determine the floor, so many floors are tried, and weighted by how well they fit.
     """
-    # For a given floor, log(score - floor) is a straight line in log(FLOPs).
+    # For a given floor, the log of the height (score - floor) is a straight line in log(FLOPs).
     floors = np.linspace(0, _HIGHEST_FLOOR_SHARE * scores.min(), _FLOORS_TRIED)
     lines = np.array([_fit_line(flops, scores, noise, floor) for floor in floors])
     slopes, intercepts = lines.T  # each (floors,)
@@ -131,7 +132,7 @@ def scaling_curve(
     rng = np.random.default_rng(0)
     predictions = []
     for random_floor in rng.choice(floors, _RANDOM_CURVES, p=weights / weights.sum()):
-        score_std = math.sqrt(variance_factor) * noise
+        score_std = math.sqrt(variance_factor) * noise  # inflated if even the best curve fits badly
         log_height_std = score_std / (scores - random_floor)  # since d log(h) = dh / h
         jitter = rng.normal(0, log_height_std)
         line = _fit_line(flops, scores, noise, random_floor, jitter)

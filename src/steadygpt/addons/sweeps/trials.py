@@ -79,6 +79,7 @@ class Trial:
         current_core, _ = core_code()
         if recorded_core is not None and recorded_core != current_core:
             return True
+        # It was resumed with other settings or earlier source, or branched from another run.
         return any(record.get(key) for key in _SIGNS_OF_ALTERATION)
 
     @property
@@ -97,8 +98,8 @@ class Trial:
     def set_aside(self) -> Path:
         """Rename its folder to the next free `set_aside_N`, so that the trial runs anew.
 
-        The folder's name is a hash of the trial's settings and inputs. If those were changed on the
-        way, a later sweep must not take the result for theirs. Return the folder's new path.
+        A sweep finds earlier results by a hash of the settings and inputs in the folder's path. If
+        those changed during training, the result must not be reused. Return the new path.
         """
         number = 1
         while self.root.with_name(f"set_aside_{number}").exists():
@@ -148,7 +149,7 @@ def slots(
     cores = torch.get_num_threads()
     if device.type != "cpu":
         jobs_without_sharing = max(1, gpu_count() // processes)
-    elif is_timed:
+    elif is_timed:  # a timed trial gets the whole CPU, as a lone `fit` would
         jobs_without_sharing = 1
     else:
         jobs_without_sharing = max(1, cores // processes)
@@ -192,7 +193,10 @@ class _Job(NamedTuple):
 
 
 def run_trials(trials: list[Trial], free_slots: list[Slot]) -> None:
-    """Run each trial that has no result yet, as many at a time as there are slots."""
+    """Run each trial that has no valid result yet, one at a time in each slot.
+
+    A slot is a share of the GPUs and cores. A failed trial or an edited input stops the sweep.
+    """
     _set_aside_altered(trials)
     waiting = [trial for trial in trials if not trial.is_done]
     if len(waiting) < len(trials):
@@ -284,7 +288,7 @@ def _log_result(trial: Trial, done_count: int, trial_count: int) -> None:
 
 
 def _stop(jobs: list[_Job]) -> None:
-    """Ask the jobs to save and exit, and wait. Set aside any whose inputs have been edited."""
+    """Have the jobs save and exit. If a job's inputs were edited, rename its folder to rerun it."""
     if any(job.process.poll() is None for job in jobs):
         log.info("Stopping the trials, which save first. The same command goes on from there.")
     for job in jobs:

@@ -71,9 +71,10 @@ def _refuse_comma_in_secret(key: str, values: list[str]) -> None:
     recognize `word@host` as part of a password, and the report would show it.
     """
     for value, next_value in pairwise(values):
-        # A URL or an existing path is a whole value, and no second half.
-        next_stands_alone = Place(next_value).scheme or os.path.exists(next_value)
-        if Place(f"{value},{next_value}").has_secrets and not next_stands_alone:
+        # `Place` parses a path or a URL. Refuse if the two, rejoined, make a URL with a password or
+        # a query, unless the second is itself a URL or an existing path.
+        next_is_url_or_path = Place(next_value).scheme or os.path.exists(next_value)
+        if Place(f"{value},{next_value}").has_secrets and not next_is_url_or_path:
             raise UserError(
                 f"--vary {key} has a comma that may be part of a URL's password or query. "
                 "If it is, write it as %2C. If not, put the URLs last."
@@ -98,7 +99,7 @@ def display_names(key: str, values: list[str]) -> dict[str, str]:
 
 
 def without_secrets(key: str, typed: str) -> str:
-    """Return a setting's typed value without any key, password or signature that it holds."""
+    """Return a setting's value, as the user typed it, without any token, password or signature."""
     if is_secret(_last_word(key), typed):
         return REMOVED
     is_list_or_mapping = typed.startswith(("[", "{"))
@@ -108,7 +109,8 @@ def without_secrets(key: str, typed: str) -> str:
             public_value = scrubbed(value)
             if public_value != value:  # without a secret, it keeps the spelling that was typed
                 return json.dumps(public_value, default=str)
-    # Plain text may be a URL, whose password or signature is removed.
+    # `saved` strips the password and query if the value is a URL, and `redacted` does so for any
+    # URLs inside it.
     return redacted(Place(typed).saved)
 
 

@@ -24,8 +24,9 @@ class Verdicts(Addon, AddsCallbacks, SeesEnding, SeesEndedRun, NotesBase, Qualif
     """Judges each run as it ends, and warns of scores on text that a model has seen."""
 
     def callbacks(self, settings: "Settings") -> "list[Callback]":
-        """Have a fine-tune scored before its first step."""
+        """Have a fine-tune scored before its first step, to compare with its final score."""
         start = settings.start
+        # `keeps_a_run` is true for `fit`, and false for `validate` or a `fast_dev_run`.
         is_fine_tune = start.keeps_a_run and start.stored["model"].get("init_from")
         if not is_fine_tune:
             return []
@@ -34,7 +35,7 @@ class Verdicts(Addon, AddsCallbacks, SeesEnding, SeesEndedRun, NotesBase, Qualif
         return [InitialScore()]
 
     def on_ended(self, run: "Run", folder: "RunFolder", closing: Closing) -> None:
-        """Judge the run, and offer more steps only if its loss was still falling."""
+        """Add the verdict to `fit`'s last lines, which suggest more steps only if they may help."""
         from steadygpt.addons.verdict.judging import judge_trained_run
 
         verdict = judge_trained_run(run, folder)
@@ -51,15 +52,15 @@ class Verdicts(Addon, AddsCallbacks, SeesEnding, SeesEndedRun, NotesBase, Qualif
         add_missing_verdict(run, folder, step)
 
     def notes_on_base(self, base: StoredModel) -> dict[str, Any]:
-        """Have a fine-tune store what its base was trained on."""
+        """Return what a fine-tune stores of `base`, the model it starts from: its training sets."""
         from steadygpt.addons.verdict.lineage import lineage_of
 
         return {"base": lineage_of(base)}
 
     def doubts_on(self, run: "Run", part: "Part") -> list[str]:
-        """Return warnings on a held-out set's score, if the model was trained on some of it.
+        """Return warnings if the model was trained on some of `part`, the validation or test set.
 
-        There are none for a run with data of the user's own, which we cannot search.
+        With a user's own data module, `text` is None: there is nothing to search.
         """
         from steadygpt.addons.verdict.flattery import doubts_on_part
         from steadygpt.training.text.on_disk import text_of

@@ -20,8 +20,8 @@ def add_next_step(
 ) -> None:
     """Set `verdict.next_step` to the advice that follows from this run's measurements, if any.
 
-    If more steps may help, also set `verdict.can_train_on`. `text` is None for a run with data of
-    the user's own.
+    If more steps may help, also set `verdict.can_train_on`. `outcome` has the scores of the best
+    and the latest validation. `text` is None for a run with the user's own data module.
     """
     # A loss that was not measured is NaN, with which every comparison is false.
     best_loss = outcome.best.get("val_loss", math.nan)
@@ -29,9 +29,10 @@ def add_next_step(
     loss_before_best = outcome.best.get("earlier_val_loss", math.nan)
     is_last_best = outcome.best.get("step") == outcome.step
     is_falling = is_last_best and best_loss < (1 - STILL_FALLING) * loss_before_best
-    # Only a run on preference pairs has these two losses.
+    # The loss on the preferred answers, after and before tuning. Only a preference run has them.
     has_hurt_chosen_answers = (verdict.chosen_loss or 0) > (verdict.initial_chosen_loss or 0)
     has_overfitted = last_loss > (1 + OVERFIT_RISE) * best_loss
+    # To recite is to reproduce training text word for word.
     has_trained_enough = verdict.recites_often or has_hurt_chosen_answers
 
     # The first of these cases that applies gives the advice, so their order is their priority.

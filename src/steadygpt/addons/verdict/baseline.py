@@ -1,8 +1,4 @@
-"""Scoring a run's held-out text with the counting baseline, in the time that the verdict has.
-
-The baseline predicts each byte from counts of n-grams in the training text. The verdict compares
-the model with it. A window is one sequence that a validation scores.
-"""
+"""Scoring a run's held-out text with a byte n-gram model, the baseline for the trained model."""
 
 import math
 
@@ -22,10 +18,10 @@ PIECE_TOKENS = 4096  # plain text is sampled in pieces of this length
 
 
 def add_baseline(verdict: Verdict, text: TextOnDisk, windows: int, seconds: float) -> None:
-    """Put the baseline's score into the verdict, or else the reason why it is left out.
+    """Put a byte n-gram model's score into the verdict, or else the reason why it is left out.
 
-    It is fitted to as much training text as `seconds` allow. It scores the first `windows` of the
-    validation set, which are those that the model was scored on.
+    It is fitted to as much training text as the time limit, `seconds`, allows. Like the trained
+    model, it is scored on the first `windows` sequences of the validation set.
     """
     # The comparison would be unfair if a fine-tune's base model has seen the held-out text.
     if verdict.is_flattered_by_base:
@@ -50,7 +46,7 @@ def add_baseline(verdict: Verdict, text: TextOnDisk, windows: int, seconds: floa
 
 def _sample_training_text(text: TextOnDisk, share: float) -> Tokens:
     """Return that share of the training tokens, in evenly spaced pieces."""
-    # A chat lies in a window of its own, so with chats a piece is one window.
+    # Each chat ("example") is padded to the context length, so with chats a piece is that long.
     piece_tokens = text.context_length if text.card.has_examples else PIECE_TOKENS
     train_tokens = len(text.scoring_windows("train")) * text.context_length  # with any padding
     all_pieces = train_tokens // piece_tokens + 1  # the last may be short, or empty
@@ -60,12 +56,12 @@ def _sample_training_text(text: TextOnDisk, share: float) -> Tokens:
 
 
 def _targets_of_windows(text: TextOnDisk, part: Part, length: int, numbers: Tokens) -> Tokens:
-    """Return the tokens that a model predicts in the windows with these `numbers`, end to end.
+    """Cut a split into windows of `length` tokens, and join the targets of those at `numbers`.
 
-    The part is cut into windows of `length` tokens. Of a chat, only the answers are predicted.
+    `part` names the split, like "val". Of a chat, only the answers are targets.
     """
-    # With chats, read a layout that pads each chat to its own window. For plain text there is no
-    # such layout (None), so read the part's tokens as they are stored.
+    # `example_windows` pads each chat to a window of its own. It is None for plain text, which is
+    # read from the split's stored tokens, `held[part]`.
     source = text.corpus.example_windows(part, length) or text.corpus.held[part]
     last_token = len(source) - 1  # a window that begins there has nothing to predict
     starts = [start for start in (numbers * length).tolist() if start < last_token]

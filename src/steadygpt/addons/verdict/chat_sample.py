@@ -1,8 +1,4 @@
-"""Choosing the training chats on which a model is checked for reciting.
-
-To recite is to write training text word for word. A window holds one chat and its padding. An
-excerpt is some tokens, with a flag on those that are compared with what the model would write.
-"""
+"""Choosing the training chats on which to check whether a model has memorized the answers."""
 
 import numpy as np
 
@@ -15,11 +11,11 @@ from steadygpt.seams.examples import ExampleWindows
 def sample_chats(
     windows: ExampleWindows, sides: int, tokenizer: Tokenizer, token_count: int
 ) -> tuple[list[Excerpt], bool]:
-    """Pick evenly spaced chats that have about `token_count` tokens together.
+    """Pick evenly spaced training chats, about `token_count` tokens in all, to test memorization.
 
-    Return an excerpt of each, and whether every chat of the training set was picked. `windows`
-    holds the chats end to end, each padded to `windows.length` tokens. `sides` is 2 for preference
-    pairs, and otherwise 1. A pair gives only its chosen answer.
+    Return each chat's tokens with its answers flagged, and whether every chat was picked. `windows`
+    holds the chats end to end, each padded to `windows.length` tokens. `sides` is the number of
+    sequences in an example: 1, or 2 for a preference pair, of which only the chosen one is used.
     """
     tokens_per_chat = windows.mean_tokens / sides
     affordable_chats = max(1, int(token_count / max(1, tokens_per_chat)))
@@ -36,7 +32,10 @@ def sample_chats(
 
 
 def _excerpt_of(window: Tokens, tokenizer: Tokenizer) -> Excerpt | None:
-    """Turn a chat's window into an excerpt that compares its answers, or None if all are blank."""
+    """Unpad one chat, and flag the answer tokens to compare with the model's predictions.
+
+    Return None if all its answers are blank.
+    """
     # A token that is not scored, like a prompt's, is stored as `~id`, which is negative. So the
     # larger of a value and its complement is always the real id.
     tokens = np.maximum(window, ~window)
@@ -46,7 +45,7 @@ def _excerpt_of(window: Tokens, tokenizer: Tokenizer) -> Excerpt | None:
     # so a scored second token marks a plain document.
     is_second_token_scored = is_compared[1:2].any()
 
-    # A model that writes an answer's words has recited the answer, even if it then writes on. So
+    # A model that reproduces an answer has memorized it, even if it does not stop there. So
     # the white space and the special tokens at an answer's end are not compared.
     for start, end in true_spans(is_compared):
         while end > start and _is_blank(tokenizer, tokens[end - 1]):

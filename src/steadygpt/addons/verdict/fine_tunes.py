@@ -16,15 +16,15 @@ if TYPE_CHECKING:
 
 
 def add_seen_by_base(verdict: Verdict, run: "Run", text: TextOnDisk, seconds: float) -> None:
-    """Search the base's training text for the held-out text, and note whether the base recites.
+    """Record how much of the validation text the base, the model before tuning, was trained on.
 
-    Even a base that was trained on the same files may have split them elsewhere.
+    The search stops after `seconds`. Even a base that was trained on the same files may have had
+    another train/validation split.
     """
-    # The run stored the hashes of its base's training sets when it began.
+    # The run stored facts on its base when it began. `in_current_form` upgrades an older format.
     base = in_current_form(run.state.request.get("base", {}))
-    verdict.base_recites = base["recites"]
+    verdict.base_recites = base["recites"]  # whether it reproduces its training text verbatim
     share = trained_share(text.corpus, "val", verdict.scored_share, base["training_sets"], seconds)
-    # `share` is how much of the scored held-out text was found there. None means unknown.
     if share is None:
         verdict.left_out["base"] = "that text is not in the cache, or is too long to search"
     elif share == 0 and base["has_unknown_text"]:  # the text may be in what could not be searched
@@ -34,12 +34,12 @@ def add_seen_by_base(verdict: Verdict, run: "Run", text: TextOnDisk, seconds: fl
 
 
 def add_initial_score(verdict: Verdict, initial: dict[str, Any], windows: int) -> None:
-    """Add the score before tuning, if it was taken on the same windows as the score after it.
+    """Add the score from before tuning, if it covers the same validation text as the final score.
 
-    `initial` is what `InitialScore` stored. `windows` is how many sequences the later score covers.
+    `initial` is the stored score from before. `windows` is how many sequences the final one covers.
     """
     has_same_windows = initial.get("windows") == windows
-    # An earlier release stored the share of the text that it had scored, and not the windows.
+    # An earlier release stored the share of the text that it had scored, in place of that count.
     is_of_whole_text = initial.get("scored_share") == 1
     if has_same_windows or is_of_whole_text:
         verdict.initial_bits_per_byte = initial["bits_per_byte"]

@@ -29,10 +29,11 @@ SEARCH_SECONDS = 30
 
 
 def doubts_on_part(text: "TextOnDisk", part: Part, checkpoint: Checkpoint | None) -> list[str]:
-    """Return a warning if the checkpoint was, or may have been, trained on this held-out part.
+    """Return a warning if the checkpoint may have been trained on `part`: the val or the test set.
 
-    The result is empty if its training text was searched and has none of the part.
+    The result is empty if its training text was searched and has none of that set.
     """
+    # Look for the whole set in the training text of the checkpoint and of the models it came from.
     training_sets = lineage_of(checkpoint)["training_sets"] if checkpoint else ()
     share = trained_share(
         text.corpus, part, scored_share=1, training_sets=training_sets, seconds=SEARCH_SECONDS
@@ -43,7 +44,7 @@ def doubts_on_part(text: "TextOnDisk", part: Part, checkpoint: Checkpoint | None
     # Preparing a text drops each training document that is a copy of held-out text. If more
     # documents are dropped now than in the checkpoint's run, that run kept the extra documents in
     # its training text, although they are copies of this held-out text.
-    stored_card = text.resumed.get("data")  # the card of the checkpoint's run
+    stored_card = text.resumed.get("data")  # the corpus statistics of the checkpoint's run
     if stored_card:
         new_copies = _dropped_copies(text.card) - _dropped_copies(DataCard.from_dict(stored_card))
         if new_copies > 0:

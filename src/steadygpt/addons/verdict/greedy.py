@@ -41,9 +41,9 @@ class _Window(NamedTuple):
 
 
 def right_tokens(model: LanguageModel, excerpts: list[Excerpt]) -> list[Flags]:
-    """Return for each excerpt a flag on each token that the model would write itself.
+    """Return a mask for each excerpt of training text: the tokens that the model predicts right.
 
-    Those are the tokens that the excerpt marks for comparing, and that the model finds likeliest.
+    A token is right if it is the argmax after the true tokens before it, and `is_compared` is set.
     """
     windows: list[_Window] = []
     for number, excerpt in enumerate(excerpts):
@@ -73,7 +73,7 @@ def _cut_into_windows(model: LanguageModel, excerpt: Excerpt, number: int) -> It
         last_predicted = min(first_input + model.context_length, last_position)
         inputs = torch.tensor(excerpt.tokens[first_input:last_predicted].tolist())
         if model.tokenizer.opening and not excerpt.is_chat:
-            # As in training, a window of plain text has the BOS token in its first place.
+            # As in training, the BOS (`opening`) replaces plain text's first token, not a chat's.
             inputs[0] = model.tokenizer.opening[0]
         yield _Window(number, inputs, np.arange(first_predicted, last_predicted + 1))
         first_predicted = last_predicted + 1
