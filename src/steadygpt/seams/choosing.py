@@ -42,14 +42,15 @@ class ChoosesSettings(Protocol):
     ) -> dict[str, Any]:
         """Fill in `request.config`, which is then checked, stored and frozen.
 
-        `base_shape` and `conventions` describe the model that is fine-tuned (`init_from`). The
-        returned dict is kept in `Start.choices`, for the add-on to read later.
+        `device` is None when planning for hardware that this machine lacks. `base_shape` and
+        `conventions` are the sizes, special tokens and chat template of the model to fine-tune.
+        The returned dict is kept in `Start.choices`, for the add-on to read later.
         """
 
 
 class ChoosesBaseModel(Protocol):
     def choose_base_model(self, request: "Request", device: "torch.device | None") -> str | None:
-        """Return the model that `model.init_from auto` stands for, or None to start without."""
+        """Name the model to fine-tune for `model.init_from auto`, or None to train from scratch."""
 
 
 def options_of_addons() -> dict[str, Option]:

@@ -102,9 +102,9 @@ class ExampleKind(Protocol):
         """Refuse a file if its first rows have an example's fields, but are ambiguous."""
 
     def check_plain_row(self, file: "FileFormat", place: str, row: Record, note: "Note") -> None:
-        """Check a row that is about to be read as plain text.
+        """Warn of, or refuse, a row that is about to be read as plain text but may be a chat.
 
-        Note or refuse the row if it has an example's fields, or if the user asked for examples.
+        `place` says where the row is, for an error message. `note` shows the user a warning.
         """
 
     def read_row(self, file: "FileFormat", place: str, row: Record) -> str:
@@ -127,7 +127,7 @@ class ExampleKind(Protocol):
     def encode(
         self, settings: "TextSettings", tokenizer: "Tokenizer", pieces: "Pieces", amount: "Amount"
     ) -> "Iterator[tuple[Tokens, Mask]]":
-        """Yield the tokens and masks of a source's documents, and count them into `amount`.
+        """Yield the tokens and masks of a source's documents, and add to the totals in `amount`.
 
         `pieces` yields the text in blocks, with None after each document's last block. A mask says
         which of the tokens are scored.
@@ -139,13 +139,13 @@ class ExampleKind(Protocol):
     # Batching
 
     def windows(self, corpus: "Corpus", part: "Part", length: int) -> "ExampleWindows":
-        """Lay out a part in windows of `length` tokens. `Corpus.example_windows` caches them."""
+        """Lay out the training, validation or test set in padded sequences of `length` tokens."""
 
     def require_windows(self, corpus: "Corpus", part: "Part", length: int) -> None:
         """Refuse a source that has no example which fits a window."""
 
     def refusal_of_module(self, card: "DataCard", module: object) -> "UserError":
-        """Return the error for a module that takes another number of sides than the data has."""
+        """Return the error for preference pairs with a module for single chats, or the reverse."""
 
     # Showing
 
@@ -167,10 +167,10 @@ class ExampleKind(Protocol):
         """Return the prompt with what the model makes of it."""
 
     def note_cuts(self, corpus: "Corpus", sources: "list[SourceCard]", length: int) -> None:
-        """Write into the sources' cards what windows of this length cut off."""
+        """Record in each source's summary what is cut off by a context of `length` tokens."""
 
     def join_sides(self, sides: list[str]) -> str:
-        """Return the texts of one example's sides as one, to be printed."""
+        """Join one example's texts for printing: two for a preference pair, and otherwise one."""
 
     def describe(self, text: "TextOnDisk") -> list[str]:
         """Return its lines for the row `Text` of the printed plan."""
@@ -206,9 +206,10 @@ class Linker(Protocol):
         """The number of different keys so far."""
 
     def join(self, held_out_sets: int) -> tuple[dict[bytes, bytes], set[bytes]]:
-        """Join the keys of related examples into groups, each of which goes into one set.
+        """Group related examples, like chats with one question, so that no split divides them.
 
-        A group is known by one of its keys. `held_out_sets` counts the validation and test sets.
+        A group's id is the key (from `add`) of one of its examples. `held_out_sets` is how many
+        sets the split makes besides training: 1 for validation, and 1 for a test set.
 
         Returns:
             The group of each key that was joined to another key.
@@ -241,15 +242,16 @@ class ExampleWindows(Protocol):
     def read(self, starts: list[int], length: int, side: int = 0) -> "Indices":
         """Read `length` tokens at each start, as an array of shape (len(starts), length).
 
-        A token that is not scored is given as `~token`, which is negative.
+        A token that the loss ignores is given as `~token`, which is negative. `side` selects one of
+        a preference pair's two sequences, and is 0 for any other example.
         """
 
     def draw(
         self, phases: "Phases", positions: "Indices", step_size: int, epoch_size: int, seed: int
     ) -> "Indices":
-        """Return the start of the window at each of these positions in the training order.
+        """Return the token offset of the sequence at each of `positions` in the training order.
 
-        `phases` gives the order before the windows are grouped by length, which is done so that a
-        step needs little padding. `step_size` and `epoch_size` count windows. The result may run
-        on past the last position.
+        `phases` gives the plain order, which is regrouped by length so that a step pads little.
+        `step_size` and `epoch_size` count sequences. Several steps are sorted together, and the
+        result runs to the end of those, so it may be longer than `positions`.
         """

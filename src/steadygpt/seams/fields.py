@@ -19,7 +19,7 @@ JOINED_GROUPS = {"model": "model", "data": "data", "reading": "data"}
 
 
 def joined_by_addons(group: str) -> Callable[[Group], Group]:
-    """Return a decorator that adds the add-ons' fields to the dataclass of a group.
+    """Return a decorator that adds the add-ons' fields to a dataclass of settings, like `model`.
 
     The result inherits from each add-on's dataclass, so an add-on can `cast` it to its own.
     """
@@ -49,6 +49,7 @@ def _accepting_deleted_fields(settings_class: Any, group: str) -> Any:
     """Make a dataclass accept the fields of a deleted add-on, as long as they are off.
 
     A checkpoint stores every setting, and must still load after an add-on has been deleted.
+    `JOINED_GROUPS[group]` is the prefix of the fields' keys, like "data" in "data.chats".
     """
     dataclass_init = settings_class.__init__
 
@@ -66,7 +67,7 @@ def _accepting_deleted_fields(settings_class: Any, group: str) -> Any:
 
 
 def groups_of_addons() -> dict[str, type]:
-    """Return the dataclass of each group that an add-on brings whole, like `recovery`."""
+    """Return the dataclass of each config section that is an add-on's alone, like `recovery`."""
     return {
         group: settings_class
         for addon in seams.working().values()

@@ -55,9 +55,9 @@ class StoredModel(Protocol):
 
     @property
     def family(self) -> "Family | None":
-        """What it is, if an add-on computes it in place of our GPT.
+        """The type and sizes of a model like Gemma, which our GPT cannot compute. Otherwise None.
 
-        Such a model refuses the two architectures below with a `UserError`.
+        For such a model, `architecture` and `base_architecture` raise a `UserError`.
         """
 
     @property

@@ -46,7 +46,7 @@ class AddsAdapters(Protocol):
     def without_frozen(
         self, weights: Weights, frozen_names: Collection[str], checkpoints: Path
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Store the frozen weights once for the run, and not in each of its checkpoints.
+        """Store the frozen weights once in the folder `checkpoints`, and not in each checkpoint.
 
         Return `weights` with a placeholder for each frozen weight, and an index that says where
         the frozen weights are stored.

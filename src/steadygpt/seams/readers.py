@@ -1,8 +1,6 @@
 """The seam of earlier readers: an add-on reads text by the rules that a stored run began with.
 
-A *reader* is one release's rules for turning files into text. A resumed run must get the same
-tokens as before, even if those rules have changed since. `stored` is what steadygpt has added to
-the run's checkpoint.
+A resumed run must get the same tokens as before, even if the rules for reading have changed since.
 """
 
 from typing import TYPE_CHECKING, Protocol
@@ -16,9 +14,9 @@ class HasEarlierReaders(Protocol):
     """It is asked only about a checkpoint that names a `reader`. Today's runs name none."""
 
     def earlier_readers(self, stored: "Extras") -> "list[Reader]":
-        """Return the readers that may have made the run's tokens.
+        """Return the old files-to-tokens pipelines that a run may have used, to try in turn.
 
-        If the run's text has changed since, the last reader in the list reads it.
+        `stored` is its checkpoint's metadata. If the run's text has changed, the last one reads it.
         """
 
     def had_shuffled_windows(self, stored: "Extras") -> bool:

@@ -166,12 +166,13 @@ def is_idle_without_addon(key: str, value: Any) -> bool:
         return False
     defaults = _not_working()[name].settings
     group = key.partition(".")[0]
-    group_changes_no_run = f"{group}." in defaults  # such a group is listed whole, like "plan."
-    return group_changes_no_run or not value or value == defaults.get(key)
+    # An entry like "plan." marks a config section that training never reads, so any value will do.
+    is_unused_in_training = f"{group}." in defaults
+    return is_unused_in_training or not value or value == defaults.get(key)
 
 
 def without_deleted_settings(group: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a group's values without the settings that belong to deleted add-ons.
+    """Return the values of a config section, like `model`, without deleted add-ons' settings.
 
     Raise if such a setting is in use: neither off nor at its default.
     """

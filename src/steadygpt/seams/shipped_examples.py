@@ -33,25 +33,29 @@ IN_CACHE_KEYS = {"chat_forms": FORMS, "chats": None, "special_tokens": False}
 
 
 def has_form(fields: Iterable[str], forms: Forms = FORMS) -> bool:
-    """Tell whether a row has all the fields of some form, like "prompt" and "completion"."""
+    """Tell whether a row has a set of fields that marks a chat, like "prompt" and "completion"."""
     names = {name.lower() for name in fields}
     return any(names.issuperset(form) for form in forms)
 
 
 def first_fields_in(text: str) -> list[str]:
-    """Find the names of a chat's fields, like "Prompt" or "messages", in the start of a file.
+    """Find words in `text` that could name a chat's first column, like "Prompt" or "messages".
 
-    The caller uses these names to recognize a table's header row, so they keep their capitals.
+    Callers look for a table's header row by these words, so each is returned as `text` spells it.
     """
     first_fields = [form[0] for form in FORMS]  # like "prompt" of ("prompt", "completion")
     return re.findall("|".join(first_fields), text, re.IGNORECASE)
 
 
 def sides_taken_by(module: object) -> int:
-    """Count the sequences that a module wants in each item: 2 to compare answers, and else 1."""
+    """Return how many token sequences ("sides") a LightningModule expects in each dataset item.
+
+    A module that trains on preferences sets `takes_pairs`, and gets two: the chat with the chosen
+    answer, and with the rejected one.
+    """
     return 2 if getattr(module, "takes_pairs", False) else 1
 
 
 def no_examples_for(key: str) -> str:
-    """Return the notice for a setting that only examples would have used."""
+    """Return the notice that the setting `key` applies only to chats, and the text has none."""
     return f"No effect, since no record is a chat: {key}."

@@ -97,13 +97,14 @@ def _kind_of_zip(path: Path, suffix: str, start: bytes) -> str | None:
     for member, kind in _ZIPS_BY_MEMBER.items():  # a member that only one kind of document has
         if member in names:
             return kind
-    is_of_office = "[Content_Types].xml" in names  # like a spreadsheet
-    return ARCHIVE if suffix in (".zip", "") and not is_of_office else None
+    is_other_office_file = "[Content_Types].xml" in names  # like Excel's or PowerPoint's
+    return ARCHIVE if suffix in (".zip", "") and not is_other_office_file else None
 
 
 def _as_text(start: bytes) -> str:
     """Decode a file's start well enough to find ASCII in it, with line feeds as its line ends."""
     text = start.decode("utf-16" if is_utf16(start) else "utf-8-sig", "replace")
+    # UTF-16 without a byte order mark was just decoded as UTF-8, which leaves NULs between letters.
     return text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n").lstrip()
 
 

@@ -64,8 +64,8 @@ class OpensStorage(Protocol):
 
 
 def storage_for(path: Path) -> Storage | None:
-    """Return the storage of which `path` is a copy, or None for an ordinary local path."""
-    place = Place.of(path)  # the URL, if the path is a copy
+    """Return the remote storage if `path` is the cache's copy of a URL like s3://, else None."""
+    place = Place.of(path)  # maps a path in the cache back to its URL
     if not place.is_storage:
         return None
     addons = seams.addons_with(OpensStorage)

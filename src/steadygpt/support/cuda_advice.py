@@ -19,7 +19,10 @@ def explain_missing_code() -> str:
 
 
 def explain_failed_start(card_name: str, driver: int, capability: float) -> str:
-    """Give the cause and the remedy, where the driver lists a card and CUDA does not start."""
+    """Give the cause and the remedy, where the driver lists a card and CUDA does not start.
+
+    `driver` is the driver's major version, and `capability` the card's compute capability.
+    """
     remedy = _how_to_install(cuda_13=driver >= CUDA_13_DRIVER and capability >= CUDA_13_CAPABILITY)
     if not torch.version.cuda:
         cause = "was built without CUDA"

@@ -55,7 +55,7 @@ class Rule:
     limit: int | None = None  # for a size, far above real use
 
     def check(self, key: str, value: Any) -> None:
-        """Refuse a number that is out of bounds or over its limit, also one in a list."""
+        """Refuse a number, also in a list, that is out of bounds or so large that it is a typo."""
         if isinstance(value, list | tuple):
             for item in value:
                 self.check(key, item)
@@ -64,8 +64,8 @@ class Rule:
         bounds = self._bounds_met_by(value)  # like {"above 0": True, "at most 1": False}
         if not all(bounds.values()):
             raise UserError(f"{key} is {value}. Set it to a number {' and '.join(bounds)}.")
-        # `check_limits` looks a limit up by the key's last part, and has a general limit for any
-        # other whole number. Its first argument is a prefix for the key, which needs none here.
+        # Catch typos like extra zeros: `limit` is far above real use. Without one, `check_limits`
+        # applies a general maximum. The "" is a prefix for the key in its message.
         name = key.rpartition(".")[2]
         check_limits("", {key: value}, limits={name: self.limit} if self.limit else {})
 

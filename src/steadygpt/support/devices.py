@@ -162,7 +162,8 @@ def choose_device(name: str, setting: str = "--device") -> torch.device:
     if name == "cpu":
         return CPU
 
-    # A message if Apple's GPU may give wrong results, or if torch cannot use the NVIDIA card.
+    # With a GPU, `fault` warns that Apple's may give wrong results. Without one, it says why torch
+    # cannot use this machine's NVIDIA card. It is None if there is nothing to report.
     fault = _mps_fault(gpu) if gpu else unusable_gpu()
     if name == "auto":
         if fault:

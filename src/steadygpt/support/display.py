@@ -101,8 +101,8 @@ def short(path: Path) -> str:
 
     The cache's copy of a file in a remote storage is written as that file's URL.
     """
-    place = Place.of(path)
-    if place.is_storage:
+    place = Place.of(path)  # maps a path in the cache back to its URL
+    if place.is_storage:  # like s3://
         return printable(str(place))
     path = path.absolute()
     if path.is_relative_to(Path.cwd()):
@@ -180,7 +180,7 @@ _AMOUNT = re.compile(r"((?:\d{1,3}(?:[,_ ]\d{3})+|\d*)(?:\.\d*)?(?:e[+-]?\d+)?) 
 
 
 def amount(typed: object) -> Amount:
-    """Read a number like "124M". Raise ValueError for anything else, as for the unclear "1,5B"."""
+    """Read a number like "124M", or raise ValueError. A comma may only separate thousands."""
     match = _AMOUNT.fullmatch(str(typed).strip().lower())
     if not match:
         raise ValueError(typed)

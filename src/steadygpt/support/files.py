@@ -109,13 +109,13 @@ def _replacing(path: Path) -> Iterator[Path]:
 
 def move(source: Path, target: Path) -> None:
     """Rename a file, and replace any that is there."""
-    require_in_place(target)
+    require_in_place(target)  # raises if the run's folder has been moved
     _retry_while_in_use(lambda: source.replace(target))
 
 
 def remove(path: Path) -> None:
     """Remove a file, if it is there."""
-    require_in_place(path)
+    require_in_place(path)  # raises if the run's folder has been moved
     _retry_while_in_use(lambda: path.unlink(missing_ok=True))
 
 
@@ -137,7 +137,7 @@ def _retry_while_in_use(change: Callable[[], object]) -> None:
 
 def make_folder(path: Path) -> None:
     """Make a folder and its parents, if they are not there."""
-    require_in_place(path)
+    require_in_place(path)  # raises if the run's folder has been moved
     path.mkdir(parents=True, exist_ok=True)
 
 
@@ -198,7 +198,7 @@ def is_users_path(path: Path) -> bool:
     def lies_in(folder: str | Path) -> bool:
         return path.is_relative_to(Path(folder).resolve())
 
-    # Each start asks this of many modules, so the places that need no listing are checked first.
+    # This runs for many modules at startup, so try the known folders before the slower glob below.
     usual_places = (str(_PACKAGE), sysconfig.get_path("stdlib"), *site.getsitepackages())
     if any(lies_in(folder) for folder in usual_places):
         return False
