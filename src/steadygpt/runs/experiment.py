@@ -43,10 +43,10 @@ class Experiment:
     settings: dict[str, Any]
     stated: set[str]
     defaults: dict[str, Any]
-    criteria: dict[str, str | None]  # by which add-ons choose settings
+    criteria: dict[str, str | None]  # by which add-ons choose settings, like a time budget
 
     @property
-    def is_chosen(self) -> bool:
+    def addon_fills_settings(self) -> bool:
         """Whether an add-on fills in the settings that are not stated."""
         return any(self.criteria.values())
 
@@ -57,7 +57,7 @@ class Experiment:
         that no run matches.
         """
         states_an_experiment = any(_tells_experiments_apart(key) for key in self.stated)
-        if not (self.is_chosen or states_an_experiment):
+        if not (self.addon_fills_settings or states_an_experiment):
             return RunFolder.newest(root)  # the command asks for nothing, so any run matches
         return self._first_match(_with_branches_last(_runs_in(root)))
 
@@ -137,9 +137,9 @@ class Experiment:
             keys.discard("model.init_from")  # the run has saved the model that "auto" chose
         if isinstance(self.settings["seed_everything"], bool):  # then the seed is random
             keys.discard("seed_everything")
-        if self.is_chosen:  # an add-on fills in the null settings, and may set `averaging.last`
+        if self.addon_fills_settings:
             keys -= null_keys & self.stated
-            keys.discard("averaging.last")
+            keys.discard("averaging.last")  # `--budget` may turn on weight averaging
         return sorted(key for key in keys if _tells_experiments_apart(key))
 
 

@@ -31,13 +31,12 @@ def find_checkpoint(ckpt_path: str, root: Path, *, latest: bool, writes: bool) -
             )
         latest = ckpt_path == "last"
     path = _local_path(ckpt_path, root, latest=latest, writes=writes)
-    # A path to `last.ckpt` stands for its run, whose latest checkpoint may be another file after a
-    # kill. `holding` gives None if the file lies in no run. Any other path is tried as a run's
-    # folder. If that path is a file, the check below finds no checkpoints in it.
+    # A path to `last.ckpt` stands for its run, since a killed save may have left a newer file.
     is_last_of_run = path.name == LAST and path.exists()
     run = RunFolder.holding(path) if is_last_of_run else RunFolder(path)
+    # `run` is None or has no checkpoints if the path is just a file. That is then read as it is.
     if latest and run and (run.last.exists() or run.top_k()):
-        # If `last.ckpt` has been pruned, an older file gets the limits that the run ended with.
+        # If pruning has deleted `last.ckpt`, an older file gets the run's final `max_steps` etc.
         return with_final_limits(read_latest(run))
     return read_best(path) if path.is_dir() else read_checkpoint(path)
 

@@ -24,10 +24,10 @@ _COPY_NAME = re.compile(r"(core|own)_[0-9a-f]{12}")  # like core_3f9a0c12be47
 
 
 def copy_names(stored: Mapping[str, Any]) -> dict[str, str]:
-    """Read the names of the `core` and `own` copies from a record, or a checkpoint's extras.
+    """Read the folder names of a run's source snapshots from `run.json` or a checkpoint's extras.
 
-    The result is like {"core": "core_3f9a0c12be47"}, and is empty if the run records no copy. A run
-    may come from anyone, so a name that could lead out of `code_root()` is left out.
+    The keys are "core" (steadygpt's editable files) and "own" (the user's), if recorded. A run may
+    come from anyone, so a name that could lead out of `code_root()` is left out.
     """
     names = stored.get(KEPT_CODE)
     if not isinstance(names, dict):
@@ -52,7 +52,8 @@ def place_of(name: str, run: RunFolder | None) -> str:
 def how_to_restore(stored: Mapping[str, Any], run: RunFolder | None = None) -> str:
     """Say how to use again the code that a run was trained with, for the end of a refusal.
 
-    `stored` is the run's record, or a checkpoint's extras.
+    `stored` is `run.json` or a checkpoint's extras. It names up to two source snapshots: "core" of
+    steadygpt's editable files, and "own" of the user's.
     """
     names = copy_names(stored)
     if not names and run and run.code.is_dir():  # an earlier release copied it into the run
@@ -101,10 +102,9 @@ def another_model(
 
 
 def core_edit(run: RunFolder) -> str | None:
-    """Return a notice if the core has been edited since the run last trained, or else None."""
+    """Return a notice if steadygpt's editable files have changed since the run last trained."""
     recorded_digest = read_record(run).get("hashes", {}).get("core")
     current_digest, _ = core_code()
-    # With no recorded hash there is nothing to compare.
     if recorded_digest in (None, current_digest):
         return None
     return (

@@ -136,11 +136,11 @@ class RunFolder:
                 steps_and_files.append((step, path))
         return [path for _, path in sorted(steps_and_files, reverse=True)]
 
-    def write_config(self, stated: dict[str, Any]) -> None:
+    def write_config(self, settings: dict[str, Any]) -> None:
         """Write the settings to `config.yaml`, from which the run can be launched again."""
-        settings = deepcopy(stated)
-        settings["trainer"]["max_time"] = None  # a time limit applies to one start or resume only
-        write_text(self.config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+        saved = deepcopy(settings)
+        saved["trainer"]["max_time"] = None  # a time limit applies to one start or resume only
+        write_text(self.config, yaml.safe_dump(saved, sort_keys=False, allow_unicode=True))
 
     @contextmanager
     def writing(self, stop_signal: StopSignal = lambda: None) -> Iterator[None]:

@@ -1,10 +1,7 @@
 """Copies of the code that runs were trained with, on the machine that trained them.
 
-Source may hold keys, so none goes into a run, which people share and upload. A run only names its
-copies: the folders `core_DIGEST` and `own_DIGEST` in `code_root()`.
-
-The core is steadygpt's files that users may edit in place, and `own` is the user's own files. A
-launch is one start or resume of a run.
+Source may hold API keys, so none goes into a run, which people share and upload. A run only names
+its copies: the folders `core_DIGEST` and `own_DIGEST` in `code_root()`.
 """
 
 import hashlib
@@ -25,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def code_root() -> Path:
-    """Return the folder of the copies. It is not in the cache, since they cannot be made again."""
+    """Return the folder of runs' source snapshots. They cannot be rebuilt, so it is no cache."""
     stated = os.environ.get("STEADYGPT_CODE")
     root = Path(stated) if stated else Path(user_data_dir("steadygpt"), "code")
     return root.expanduser()
@@ -37,12 +34,13 @@ def core_name(digest: str) -> str:
 
 
 class LaunchCode:
-    """The core, and the user's code behind some objects, as they were when a launch began.
+    """A snapshot of the source code, taken when a run starts or resumes.
 
     The files are read at once, since they may be edited while the run trains.
     """
 
     def __init__(self, objects: Iterable[object]) -> None:
+        """Read steadygpt's editable files ("core"), and the user's code of `objects` ("own")."""
         core_digest, core = core_code()
         own = own_sources(objects)
         self.names = {"core": core_name(core_digest), "own": _own_name(own) if own else None}
@@ -72,12 +70,11 @@ def _own_name(sources: Sources) -> str:
 
 def _write_copy(folder: Path, sources: Sources) -> None:
     """Write the source files into `folder`, skipping any that are there with the same contents."""
-    # Only the user may read it, since source may hold keys.
+    # Only the user may read it, since source may hold API keys.
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.mkdir(mode=0o700, exist_ok=True)
-    # `place` is a relative path like nets/tiny.py, and `source` is that file's bytes.
-    for place, source in sources.items():
-        file = folder / place
+    for relative_path, source in sources.items():
+        file = folder / relative_path
         if file.is_file() and file.read_bytes() == source:
             continue
         file.parent.mkdir(parents=True, exist_ok=True)

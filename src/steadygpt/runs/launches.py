@@ -52,7 +52,7 @@ def write_launches(run: RunFolder, launches: list[Launch]) -> None:
 
 
 def read_launches(run: RunFolder) -> list[Launch]:
-    """Read the launches from `timing.json`. There are none if it is missing or damaged."""
+    """Read the timings of each start or resume. Return [] if the file is missing or damaged."""
     try:
         entries = read_versioned(run.timing, FORMAT_VERSION).get("launches", [])
         return [_launch_from(entry) for entry in entries]

@@ -21,9 +21,9 @@ def is_run(path: Path) -> bool:
 
 def runs_under(folder: Path) -> list[RunFolder]:
     """List the runs of a project, its `lightning_logs`, a sweep or any folder, oldest first."""
-    storage = storage_for(folder)
+    is_remote = storage_for(folder) is not None
     runs = _runs_directly_in(folder / LOGS) or _runs_directly_in(folder)
-    if runs or storage:
+    if runs or is_remote:
         return runs
     # No run was found, so the folder may be a sweep. A sweep is always local, and keeps its runs
     # in EXPERIMENT/seed=N/lightning_logs.
@@ -62,7 +62,7 @@ def _is_being_written(run: RunFolder) -> bool:
         return storage.is_being_written(run.path)
     try:
         # With no lock file there is no writer, and trying the lock would create the file.
-        if any(run.path.glob(f"{layout.LOCK}*")):
+        if any(run.path.glob(f"{layout.LOCK}*")):  # `.lock.lease` where there is no `flock`
             locks.acquire(run.path / layout.LOCK, timeout=0).release()
     except Timeout:  # another process holds the lock
         return True

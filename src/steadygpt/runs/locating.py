@@ -15,7 +15,7 @@ def fetched(name: str | Path, checkpoints: WhichCheckpoints) -> Path:
     if place.is_http:
         return _downloaded(place)
     path = place.path()
-    storage = storage_for(path)
+    storage = storage_for(path)  # None unless `name` is in remote storage, like a bucket
     return storage.fetch_to_read(path, checkpoints) if storage else path
 
 
@@ -25,7 +25,7 @@ def pulled(name: str | Path) -> Path:
     if place.is_http:
         return _downloaded(place)
     path = place.path()
-    storage = storage_for(path)
+    storage = storage_for(path)  # None unless `name` is in remote storage, like a bucket
     if storage:
         storage.fetch_to_train(path)
     return path

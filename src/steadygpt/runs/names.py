@@ -38,7 +38,8 @@ log = logging.getLogger(__name__)
 def run_called(name: str, root: Path = HERE, takes: Takes = "run") -> RunFolder | None:
     """Return the run under `root` that the name stands for, or None if it means something else.
 
-    `takes` says what else the command can open, and so which other meanings the name could have.
+    A name is refused if it fits several things that the command could open. `takes` says what it
+    can open: a "run", also a folder of "runs", or also a "model".
     """
     if Place(name).scheme or _is_spelled_as_path(name):
         return None
@@ -49,7 +50,7 @@ def run_called(name: str, root: Path = HERE, takes: Takes = "run") -> RunFolder 
         # A path that leads to the run of the same name is not a second meaning.
         runs = [run for run in runs if run.path.resolve() != Place(name).path().resolve()]
         kind = "the file" if Path(name).is_file() else "the folder"
-        other_meanings.append(Meaning(f"./{name}", kind))
+        other_meanings.append(Meaning(typed=f"./{name}", description=kind))
     if takes == "model" and name in _short_model_names():
         other_meanings.append(_short_model_names()[name])
     _refuse_two_meanings(name, runs, other_meanings)
@@ -143,14 +144,14 @@ def nearest_path(path: Path) -> Path | None:
 
 
 def holder_of(name: str, root: Path) -> RunFolder | None:
-    """Return the run that has taken this `--name`, or None if the name is free."""
+    """Return the run that has this `--name`, or None if it is free. Raise if several have it."""
     holders = _holders_of(name, root)
     _refuse_two_meanings(name, holders)
     return holders[0] if holders else None
 
 
 def check_name(name: str, root: Path, resumed: RunFolder | None) -> None:
-    """Refuse a `--name` that cannot be typed, or that another run than the resumed one has."""
+    """Refuse a `--name` that is reserved (`last`, `best`), malformed, or taken by another run."""
     if name in OF_THE_NEWEST or not name.strip() or not name.isprintable() or "://" in name:
         raise UserError(f"--name cannot be {name!r}. Choose a word of your own, like baseline.")
     holders = _holders_of(name, root)

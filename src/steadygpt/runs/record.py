@@ -38,7 +38,7 @@ def refuse_newer_format(version: Any, known_version: int, what: str) -> None:
 
 
 def read_versioned(path: Path, known_version: int) -> dict[str, Any]:
-    """Read a JSON object that has a `format_version`. It is empty if missing or damaged."""
+    """Read a JSON object. Return {} if missing or damaged, and raise if its format is too new."""
     try:
         stored = json.loads(path.read_bytes())
         version = stored["format_version"]
@@ -51,7 +51,7 @@ def read_versioned(path: Path, known_version: int) -> dict[str, Any]:
 
 
 def read_record(run: RunFolder) -> dict[str, Any]:
-    """Read `run.json`. It is empty if missing or damaged, and resuming the run writes it again."""
+    """Read `run.json`, upgrading an older format in memory. Return {} if missing or damaged."""
     record = read_versioned(run.record, FORMAT_VERSION)
     for expected_type, keys in _KEYS_BY_TYPE.items():
         if not all(isinstance(record.get(key), expected_type) for key in keys):

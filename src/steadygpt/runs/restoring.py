@@ -39,7 +39,7 @@ def restorable_settings(
         unstated: The settings that the user has left at their defaults, with those values.
         training: Whether the command trains. A command that only scores needs fewer settings.
     """
-    left_out = NOT_SAVED + OF_ONE_LAUNCH
+    left_out = NOT_SAVED + OF_ONE_LAUNCH  # these apply to one command only, like a time limit
     if not training:
         left_out += _KEYS_OF_PROCESSES  # scoring takes one process by default
     restorable = {}
@@ -114,12 +114,12 @@ def changes(old: dict[str, Any], new: dict[str, Any], defaults: dict[str, Any]) 
 
 
 def is_same(old: Any, new: Any) -> bool:
-    """Tell whether two values of a setting mean the same, however a place is spelt in them."""
+    """Tell whether two values of a setting mean the same, however a path or URL is spelt."""
     return bool(_comparable(old) == _comparable(new))
 
 
 def _comparable(value: Any) -> Any:
-    """Reduce a setting's value to a form in which two spellings of one place are equal.
+    """Reduce a setting's value to a form in which two spellings of a path or URL are equal.
 
     A URL loses its secrets, or the hash that a saved run has in their place. A path loses a leading
     `./`.

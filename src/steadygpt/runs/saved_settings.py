@@ -60,7 +60,7 @@ def _modules_of_addons() -> tuple[str, ...]:
     names: list[str] = []
     for addon in seams.working().values():
         names += addon.public_names
-    for entry in SHIPPED.values():
+    for entry in SHIPPED.values():  # every add-on that comes with steadygpt, even if deleted
         names += entry.public_names
     modules = {name for name in names if name.endswith("Module") and "DataModule" not in name}
     return tuple(f"steadygpt.{name}" for name in sorted(modules))

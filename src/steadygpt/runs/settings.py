@@ -17,8 +17,8 @@ NETWORK_SETTINGS = tuple(field.name for field in fields(NetworkSettings) if fiel
 def declared(kind: Decides | OnResume) -> tuple[str, ...]:
     """Return the keys of the settings that are declared with this `kind`.
 
-    `kind` is either what a setting decides (a `Decides`), or what a change of the setting does when
-    a run resumes (an `OnResume`).
+    `kind` is either the part of a run that a setting affects, like `Decides.TOKENIZER`, or how a
+    resume treats a change to it, like `OnResume.FIXED`.
     """
     return tuple(key for key, rule in RULES.items() if kind in (rule.decides, rule.resume))
 

@@ -12,7 +12,7 @@ class Augmentation(Protocol):
     share_of_run: float  # the steps after that share read the plain tokens
 
     def __call__(self, tokens: "Indices", seed: tuple[int, ...]) -> "Indices":
-        """Return tokens to train on in place of a window's `tokens`, and at least as many.
+        """Return tokens to train on in place of one training sequence, and at least as many.
 
         The same tokens and `seed` must always give the same result.
         """
