@@ -17,7 +17,7 @@ LIMITS = {
 }
 ANY_OTHER = 10**15  # the limit of any other whole number
 MOST_DIGITS = 300  # of any number, which a float can just hold
-_UNLIMITED = ("seed", "split_seed", "seed_everything", "unique_tokens")
+_EXEMPT = ("seed", "split_seed", "seed_everything", "unique_tokens")
 
 
 def check_limits(
@@ -26,13 +26,13 @@ def check_limits(
     """Refuse a whole number over its limit, as a slip of the keyboard would give.
 
     `limits` is keyed by the last part of a setting's dotted name. `group`, like "model." or "--",
-    goes before that name in the message.
+    goes before that name in the message. Seeds and the stated size of a corpus are exempt.
     """
     for key, value in settings.items():
         name = key.rpartition(".")[2]
         limit = limits.get(name, ANY_OTHER)
         if name == "devices" and str(value).isdecimal():  # Lightning takes it as text too
             value = int(str(value))
-        if isinstance(value, int) and value > limit and name not in _UNLIMITED:
+        if isinstance(value, int) and value > limit and name not in _EXEMPT:
             shown = f"{value:,}" if value < 10**30 else "enormous"  # keeps the message short
             raise UserError(f"{group}{key} is {shown}, over the limit of {limit:,}. Lower it.")

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 def acquire(path: Path, timeout: float) -> BaseFileLock:
     """Take the lock at `path`, or raise filelock's `Timeout`. A negative timeout waits for ever."""
+    # Any thread may release it. filelock's own fallback is off, since `_acquire_lease` is ours.
     lock = FileLock(path, thread_local=False, fallback_to_soft=False)
     try:
         lock.acquire(timeout)

@@ -118,9 +118,9 @@ class Place:
         return PureWindowsPath(self.typed).name or "."  # a Windows path splits at both / and \
 
     def path(self, section: str = REMOTE) -> Path:
-        """Return the local path, or for a storage's URL that of its copy. Nothing is fetched.
+        """Return the local path, or for a URL like s3://… the path of its mirror in the cache.
 
-        `section` is the folder of the cache that holds the copy.
+        Nothing is fetched. `section` is the cache's subfolder. An http URL is refused.
         """
         if not self.scheme:
             return Path(self.typed).expanduser()
@@ -158,7 +158,7 @@ class Place:
 
         The cache's copy of a remote file gives that file's URL. Any other path gives itself.
         """
-        for section in (REMOTE, REMOTE_FOR_READING):
+        for section in (REMOTE, REMOTE_FOR_READING):  # the cache folders that hold such copies
             copies = cache_section(section).absolute()
             if copies in path.absolute().parents:
                 # The first folder is the quoted start of the URL, like s3%3A%2F%2Fbucket.

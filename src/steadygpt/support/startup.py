@@ -46,7 +46,7 @@ def long_lived_imports() -> Iterator[None]:
 
 
 def keep_freed_memory() -> None:
-    """Have Linux's allocator keep freed memory for the next request.
+    """Have Linux's allocator keep freed memory, and have torch use huge pages if it can.
 
     Each step frees and asks for the same buffers, and fresh pages from the system are slow.
     """
@@ -54,8 +54,8 @@ def keep_freed_memory() -> None:
         return
     # Keeping larger blocks would fragment the heap, so they still get fresh pages each time.
     largest_kept_bytes = 32 * _MEBIBYTE
-    # Huge pages make fresh memory cheap, so have torch use huge pages, and keep less. `open` raises
-    # on a system without them.
+    # With huge pages, fresh memory is cheap, so only smaller blocks are worth keeping. `open`
+    # raises on a system without huge pages.
     with suppress(OSError), open("/sys/kernel/mm/transparent_hugepage/enabled") as huge_pages:
         if "[never]" not in huge_pages.read():
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -105,14 +105,15 @@ def import_lightning() -> None:
 def exit_without_teardown() -> None:
     """Flush all files and end the process at once, since freeing torch takes half a second.
 
-    This is the last `atexit` handler to run. If any file but the standard streams is still open,
-    it returns and Python exits as usual, since closing that file may still write to it.
+    This is the last `atexit` handler, and runs only after a success. If any file but the standard
+    streams is still open, Python exits as usual, since closing that file may still write to it.
     """
     gc.unfreeze()  # or `get_objects` would miss what was opened during the imports
     with suppress(OSError, ValueError):  # if `flush` or `fileno` fails, Python exits as usual
         files = [item for item in gc.get_objects() if type(item) in _BUFFERED_FILES]
         open_files = [file for file in files if not file.closed]
-        for file in open_files:  # also for a usual exit, which may close a file before its buffer
+        # Python's own exit needs this too: it may close a file before flushing its buffer.
+        for file in open_files:
             file.flush()
         # A text file wraps a binary file, so checking the binary files covers both kinds.
         binary_files = [file for file in open_files if not isinstance(file, io.TextIOWrapper)]

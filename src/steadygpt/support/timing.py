@@ -165,7 +165,7 @@ class Stopwatch:
     def elapsed(self) -> float:
         """Return the seconds since it was started, which count against a run's budget of time.
 
-        If it is not running, return the seconds of a usual start-up as an estimate.
+        If it is not running, start-up was not timed, so return a typical start-up time instead.
         """
         return time.perf_counter() - self._began if self._is_running else _USUAL_STARTUP_SECONDS
 

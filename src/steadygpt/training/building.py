@@ -1,9 +1,7 @@
 """Building the data module and the module from a command's settings.
 
-`text` is our data module's text, and is None for any other data module. `settings.start` has what
-the command line has found out, with the settings to be `stored` for the run. A deferred network is
-built as shapes alone, and gets its weights later. Examples are texts like chats, of which each is
-one sequence, and the context is fitted to the longest.
+`settings.start` has what the command line has found out, with the settings to be `stored` for the
+run.
 """
 
 import inspect
@@ -28,9 +26,9 @@ LARGE_NETWORK_PARAMETERS = 50e6  # from here on, a network is first built withou
 
 
 def build_data(settings: Settings) -> Any:
-    """Build the data module: a `TextDataModule`, unless the settings name another class."""
+    """Build the data module. For ours, also apply inherited settings and record the context."""
     data = settings.data_class(**settings.data)
-    text = text_in(data)
+    text = text_in(data)  # its tokenized corpus, or None if it is not a `TextDataModule`
     if text:
         _adapt_text(text, settings)
         _store_context_length(text, settings)
@@ -38,13 +36,13 @@ def build_data(settings: Settings) -> Any:
 
 
 def _adapt_text(text: TextOnDisk, settings: Settings) -> None:
-    """Tell the text what it takes over from a checkpoint, or from the model that is tuned.
+    """Set how the corpus is read and tokenized, to match a checkpoint or the model being tuned.
 
-    With a checkpoint, the text is read by the rules of the stored run. In a new run, the text gets
-    the special tokens and the chat template of the model of `init_from`.
+    A checkpoint gives the options that its run used. In a new run, the model of `init_from` gives
+    its special tokens and chat template (`conventions`), and its limit of length (`base_shape`).
     """
     start = settings.start
-    # The context is fitted to the longest chat, up to the limit `text.longest_fitted`.
+    # With chats, the context length is that of the longest, capped at `text.longest_fitted`.
     longest_context = settings.model.get("max_context_length")
     if start.checkpoint:
         text.resume_from(start.checkpoint.extras)
@@ -57,8 +55,8 @@ def _adapt_text(text: TextOnDisk, settings: Settings) -> None:
         text.inherit(start.conventions, start.base_shape)
         # A `data.text_field` that the user typed counts as a choice, even if it is the default.
         text.reading = replace(text.reading, is_field_typed=start.is_field_typed)
-    if start.may_lack_text:  # a command that only plans a run can do without the text's files
-        assumed_vocab_size = text.vocab_size_if_absent()  # None means that the text is to be read
+    if start.may_lack_text:  # a command that only estimates a run works without the corpus's files
+        assumed_vocab_size = text.vocab_size_if_absent()  # None if the files are here
         text.has_corpus = assumed_vocab_size is None
 
 
@@ -89,8 +87,9 @@ def build_module(
         arguments["family"] = asdict(checkpoint.family)
 
     text = text_in(data)
-    if text and text.has_corpus:
-        # LoRA must know which tokens the text adds to the model, to train their rows.
+    if text and text.has_corpus:  # our data module, with its files on this machine
+        # The LoRA add-on must train the embeddings of any tokens that the corpus adds. It returns
+        # the settings for that, which also go into the run's saved config.
         for addon in seams.addons_with(AddsAdapters):
             from_text = addon.settings_from_text(arguments, text)
             arguments |= from_text

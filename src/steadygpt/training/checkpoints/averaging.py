@@ -44,9 +44,10 @@ class WeightAverage(Callback):
         return max(1, steps - averaged_steps + 1)
 
     def follow_length(self, trainer: Trainer, steps_done: int) -> None:
-        """Move the mean's first step if the run's length has changed.
+        """Choose anew the step at which averaging starts, if the run's total steps have changed.
 
-        A time budget, or a change of the steps' size, can change the length while the run trains.
+        A time budget, or a change in the tokens per step, can do that in mid-run. If averaging
+        cannot start where `last` asks, update `last` and the saved config to match.
         """
         state = state_of(trainer)
         steps = state.length.steps
@@ -57,7 +58,6 @@ class WeightAverage(Callback):
         is_averaging = self._count > 0  # then the mean keeps its first step
         actual_first = self._first_step if is_averaging else max(planned_first, earliest_possible)
         if actual_first != planned_first:
-            # Record the `last` that gives this first step, so that the config repeats the run.
             self.last = steps - actual_first + 1
             state.change_settings(trainer, {"averaging.last": self.last})
         self._run_steps = steps

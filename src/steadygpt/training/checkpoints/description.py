@@ -56,13 +56,13 @@ class Description(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Hash the user's code now, since its files may be edited while the run trains."""
-        self._code = code_hash(pl_module, with_helpers=True)
+        self._code_hash = code_hash(pl_module, with_helpers=True)
         self._probe_to_check: Probe | None = None
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        checkpoint.setdefault(OUR_KEY, {})["code"] = self._code
+        checkpoint.setdefault(OUR_KEY, {})["code"] = self._code_hash
         describe(pl_module, checkpoint)
 
     def on_load_checkpoint(
@@ -77,7 +77,7 @@ class Description(Callback):
             return
         # A user's module may fail the probe only because a hook has yet to set some state, like a
         # temperature for each epoch. So skip the check if that module's code has not been edited.
-        is_unedited = self._code is not None and extras.get("code") == self._code
+        is_unedited = self._code_hash is not None and extras.get("code") == self._code_hash
         if is_unedited and _may_have_state(pl_module):
             return
         self._probe_to_check = Probe(**extras["probe"])
@@ -114,12 +114,12 @@ def describe(module: LightningModule, checkpoint: dict[str, Any]) -> None:
     shape = shape_of(network)
     extras["base_architecture"] = asdict(shape) if shape else None
     extras["architecture"] = extras["base_architecture"] if is_stock_module(module) else None
-    if isinstance(network, FamilyNetwork):
+    if isinstance(network, FamilyNetwork):  # another architecture, run by `transformers`
         extras["family"] = asdict(network.shape)
-        extras["is_stock_family"] = is_stock_module(module)
+        extras["is_stock_family"] = is_stock_module(module)  # whether it is unmodified
 
     _describe_tokenizer(module, extras)
-    if has_adapters(network):
+    if has_adapters(network):  # the LoRA add-on adds its own entries
         for addon in seams.addons_with(AddsAdapters):
             checkpoint[OUR_KEY] |= addon.describe(module.hparams)
     _describe_data(module.trainer, extras)
@@ -165,11 +165,12 @@ def _describe_tokenizer(module: LightningModule, extras: "Extras") -> None:
 def _describe_data(trainer: Trainer, extras: "Extras") -> None:
     """Add what the text was and how it was read. Of a user's own loaders nothing is known."""
     text = text_of(trainer)
-    extras["data"] = asdict(text.card) if text else None
+    extras["data"] = asdict(text.card) if text else None  # a summary of the corpus
+    # A hash for each input file, so that a resumed run can ignore files that were added later.
     extras["listed_files"] = text.corpus.file_ids if text else None
     # Only a run that an earlier release began names a reader: that release's rules for text.
     extras["reader"] = text.resumed.get("reader") if text else None
-    extras["data_defaults"] = text.settings_kept_on_resuming if text else {}
+    extras["data_defaults"] = text.settings_kept_on_resuming if text else {}  # options to restore
 
 
 def _describe_progress(module: Any, extras: "Extras") -> None:
@@ -255,23 +256,22 @@ def _may_have_state(module: LightningModule) -> bool:
 def code_hash(module: LightningModule, with_helpers: bool = False) -> str | None:
     """Hash the files that define the user's own module and layers, which git may not know.
 
-    A checkpoint and `run.json` record it, to tell later whether the code has been edited.
-    `with_helpers` also hashes the files that the user's files import, and the files of
-    `steadygpt.model` that define a layer. Return None if the user has no class of their own, or if
-    the hash could miss an edit.
+    `run.json` records this hash. A checkpoint must notice any edit that could change the logits, so
+    it passes `with_helpers`, which adds what those files import and our own layers' files. Return
+    None if the user has no class of their own, or if `with_helpers` could miss an edit.
     """
-    class_files = _files_of_classes(module)  # by import name, like "torch.nn.modules.linear"
-    files = {name for name in class_files if name.partition(".")[0] not in _LIBRARIES}
-    if not files:
+    import_names = _files_of_classes(module)  # like "torch.nn.modules.linear"
+    to_hash = {name for name in import_names if name.partition(".")[0] not in _LIBRARIES}
+    if not to_hash:
         return None
     if with_helpers:
-        if not all(hasattr(sys.modules.get(name), "__file__") for name in files):
+        if not all(hasattr(sys.modules.get(name), "__file__") for name in to_hash):
             return None  # a notebook's cell may have been edited
-        files |= _files_imported_by(files)
-        files |= {name for name in class_files if name.startswith("steadygpt.model")}
+        to_hash |= _files_imported_by(to_hash)
+        to_hash |= {name for name in import_names if name.startswith("steadygpt.model")}
 
     digest = hashlib.sha256()
-    for name in sorted(files):
+    for name in sorted(to_hash):
         with suppress(KeyError, OSError, TypeError):  # skip a module that has no source to read
             digest.update(inspect.getsource(sys.modules[name]).encode())
     return digest.hexdigest()

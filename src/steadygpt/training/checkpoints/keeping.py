@@ -114,7 +114,7 @@ class TopK(ModelCheckpoint):
         self._files_before_save = set(self.best_k_models) | self._surplus
         self._is_saving = True  # tells `on_save_checkpoint` that this save is a top-k file
         try:
-            with runs_own_save(trainer):
+            with runs_own_save(trainer):  # lets the file be written in the background
                 super().on_validation_end(trainer, pl_module)
         finally:
             self._is_saving = False
@@ -151,6 +151,7 @@ class TopK(ModelCheckpoint):
         best_path = distributed.from_first(lambda: self.best_model_path)  # rank 0's, for all
         if not best_path:
             return
+        # `verify=False` skips the checksums, which would read every byte of the file.
         weights = read_checkpoint(Path(best_path), verify=False).contents["state_dict"]
         is_sharded = hasattr(trainer.strategy, "shard")  # then the strategy reads each rank's rows
         if not is_sharded:
@@ -205,16 +206,16 @@ class LastCheckpoint(Checkpoint):
         assert path is not None
         if self._has_saved(trainer.global_step, trainer.current_epoch):
             return
-        store = store_of(trainer.strategy)
-        # A copy would bypass a CheckpointIO of the user's own, so copy only under ours.
+        store = store_of(trainer.strategy)  # our CheckpointIO, or a dummy if the user has their own
+        # A copy would bypass the user's CheckpointIO, so copy only if ours is in use.
         may_copy = store is trainer.strategy.checkpoint_io
-        with runs_own_save(trainer):
+        with runs_own_save(trainer):  # lets the file be written in the background
             if same_as and may_copy:
                 if trainer.is_global_zero:
                     store.copy_checkpoint(same_as, path)
             else:
                 trainer.save_checkpoint(path, weights_only=False)
-            # A remote run is uploaded once the file is whole. The path is RUN/checkpoints/FILE.
+            # Queue the upload of a remote run behind the write. `path` is RUN/checkpoints/FILE.
             store.then(RunFolder(path.parent.parent).send_if_remote)
         self._saved_step = trainer.global_step
         self._saved_epoch = trainer.current_epoch

@@ -51,8 +51,8 @@ class AtomicCheckpointIO(CheckpointIO):
         self.sharded = sharded
         self.shard_group: Any = None  # the process group that writes shards, once it is made
 
-        # What `runs_own_save` says of the save that is being made.
-        self.is_runs_own = False  # a user's own save is one file, and is there when it returns
+        # The context manager `runs_own_save` sets these for the save that is being made.
+        self.is_runs_own = False  # whether our callbacks are saving, and not the user's code
         self.is_ending = False  # whether the run stops after this step
         self.processes_here = 1  # on this machine
         self.frozen: set[str] = set()  # the names of the weights that never change
@@ -140,6 +140,7 @@ class AtomicCheckpointIO(CheckpointIO):
         """Write a checkpoint as one file, now or in the background."""
         path = Path(path)
         self.wait()  # so that there is never more than one copy in memory
+        # Our callbacks' saves share one file of LoRA's frozen weights. A user's save is complete.
         if self.frozen and self.is_runs_own:
             checkpoint = _without_frozen_weights(checkpoint, self.frozen, path)
         if self.saves_in_background(checkpoint):
@@ -229,7 +230,10 @@ class CanWriteShards:
 
 
 def writes_shards(strategy: Strategy) -> bool:
-    """Tell whether the save that is being made is one in shards, so nothing need be gathered."""
+    """Tell whether each process writes its own tensors in the current save, with no gathering.
+
+    Only our callbacks' saves do (`is_runs_own`). A user's `trainer.save_checkpoint` gives one file.
+    """
     store = store_of(strategy)
     return store.sharded and store.is_runs_own and isinstance(strategy, CanWriteShards)
 

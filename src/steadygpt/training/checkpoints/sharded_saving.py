@@ -28,7 +28,7 @@ def save_shards(store: AtomicCheckpointIO, checkpoint: dict[str, Any], path: Pat
     The large tensors go into shard files. Everything else goes into the file at `path`, with an
     index of the shards. The first process writes that file last, which completes the checkpoint.
     """
-    store.wait()
+    store.wait()  # for any earlier save that is still being written
     without_tensors, tensors = shard_index.take_tensors(checkpoint)
     folder_name = distributed.from_first(lambda: _new_shard_folder(path))  # made by one process
     folder = path.parent / SHARDS / folder_name

@@ -103,7 +103,7 @@ class FastPaths:
         return [name for name in PATHS if getattr(self, name)]
 
     def only(self, names: Collection[str]) -> "FastPaths":
-        """Return a copy in which every path but these is off."""
+        """Return a copy with only the named fast paths on. `compiled` is left as it is."""
         defaults = FastPaths()
         turned_off = {name: getattr(defaults, name) for name in PATHS if name not in names}
         return replace(self, **turned_off)
@@ -155,7 +155,7 @@ class FastPaths:
             return
 
         if isinstance(network.head, kernels.Head):
-            network.head.one_pass = self.one_pass_loss
+            network.head.one_pass = self.one_pass_loss  # whether its loss uses the Triton kernel
         # An earlier `apply` may have replaced each block's `forward` to turn cuDNN's attention on.
         # Then `prefer_cudnn` must run again, to turn it off.
         has_replaced_forward = any("forward" in vars(block) for block in network.blocks)
@@ -168,6 +168,7 @@ class FastPaths:
         if self.compiled:
             if not validation_shape:  # the batches vary in shape, as chats do
                 compile_options["dynamic"] = None  # torch then detects which dimensions vary
+            # Validation runs compiled only on batches of this shape, and never with None.
             compiled_shape = validation_shape if self.compiled_validation else None
             compile_blocks(network.blocks, compile_options, compiled_shape)
 
@@ -191,7 +192,7 @@ class FastPaths:
 def available(
     network: nn.Module, trainer: Trainer, compiled: bool, fast_gpu: Switch, has_one_shape: bool
 ) -> FastPaths:
-    """Return the paths that this process could take, before any trial.
+    """Return the speed-ups that this process supports. They are checked for correctness later.
 
     With `fast_gpu` at `auto` only CUDA has any, and `true` also gives those that a CPU can run.
     `has_one_shape` says that all batches have the same size and length.
@@ -204,7 +205,7 @@ def available(
     if not is_wanted:
         return FastPaths(compiled)
     if not isinstance(network, GPT) or device.type == "mps":  # these take no kernel of ours
-        return FastPaths(compiled, host_ahead=True)
+        return FastPaths(compiled, host_ahead=True)  # only read losses late, to avoid device syncs
 
     dtype = compute_dtype(trainer.precision)
     can_launch_kernels = is_interpreted or (is_cuda and obstacle(device) is None)

@@ -1,8 +1,4 @@
-"""Choosing a run's fast paths: those that every process has, and has tried before training.
-
-A fast path is a quicker way to compute the same numbers, like another attention kernel. The plain
-paths are the usual ways. A fault is the reason for which a path is left out.
-"""
+"""Choosing a run's fast paths: those that every process has, and has tried before training."""
 
 from dataclasses import replace
 from typing import Any
@@ -18,14 +14,15 @@ from steadygpt.training.text.on_disk import batch_size_of, text_of
 
 
 def proved_paths(module: Any, compiled: bool) -> FastPaths:
-    """Return the fast paths that every process has, and has seen to agree with the plain ones.
+    """Choose the fast paths (speed-ups, like another attention kernel) that the run will use.
 
-    `compiled` says whether the run compiles its network. The paths that fail are in `left_out`.
+    Each must be available in every process, and give the usual code's numbers on a trial batch.
+    The others are listed in `left_out`. `compiled` says whether the run compiles its network.
     """
     trainer = module.trainer
     has_one_shape = validation_shape(trainer) is not None
     wanted = available(module.network, trainer, compiled, module.hparams["fast_gpu"], has_one_shape)
-    if not module.fuses_loss:  # the kernel is a part of the fused loss
+    if not module.fuses_loss:  # `one_pass_loss` is a Triton kernel inside the fused loss
         wanted = replace(wanted, one_pass_loss=False)
     faults = _find_faults(module, wanted)
 
@@ -43,8 +40,8 @@ def proved_paths(module: Any, compiled: bool) -> FastPaths:
 
 
 def _find_faults(module: Any, wanted: FastPaths) -> dict[str, str]:
-    """Try the wanted paths in this process, and return the reason for each one that fails."""
-    # `host_ahead` needs no trial: it changes when a number is read, and not what it is.
+    """Compare each wanted speed-up with the usual code. Return, by name, why any of them failed."""
+    # `host_ahead` needs no trial: it only delays reading the loss from the device.
     names = [name for name in wanted.taken if name != "host_ahead"]
     if not names:
         return {}
@@ -54,7 +51,7 @@ def _find_faults(module: Any, wanted: FastPaths) -> dict[str, str]:
     with keeping_random_state(module.trainer.strategy.root_device):
         plain = FastPaths(compiled=wanted.compiled)
         try:
-            comparison = PathComparison(module, plain, shape)  # runs a batch on the plain paths
+            comparison = PathComparison(module, plain, shape)  # runs a batch with no speed-ups
             faults = comparison.faults(wanted.only(names))
         except Exception as error:
             # The plain batch has failed, so no path can be checked. That happens to an edited GPT

@@ -29,7 +29,7 @@ def is_worth_fusing(module: Any) -> bool:
     The fused loss saves the memory of the logits, which matters with a large vocabulary.
     """
     if isinstance(module.network, FamilyNetwork):  # a model that transformers runs
-        return True  # only the fused loss includes any loss of its experts
+        return True  # only the fused loss adds a mixture of experts' auxiliary loss
     if not isinstance(module.network, GPT):
         return False
     has_large_vocabulary = module.network.shape.vocab_size > LARGEST_PLAIN_VOCABULARY
@@ -39,9 +39,9 @@ def is_worth_fusing(module: Any) -> bool:
 
 
 def may_fuse_loss(module: Any, *losses: Loss) -> bool:
-    """Tell whether the fused loss is worth taking, and gives what the plain `losses` do.
+    """Tell whether the fused loss is worth taking, and would ignore no edit of the user's.
 
-    `losses` are the module's methods that have both a fused branch and plain lines.
+    `losses` are the module's methods that branch on `fuses_loss`. Both branches must agree.
     """
     if not is_worth_fusing(module):
         return False

@@ -33,20 +33,21 @@ FEATURE_WIDTH = 8
 # large logits, and some only on small ones.
 FEATURE_SCALES = (0.3, 5.0)
 TOLERANCE = 2e-5  # for rounding, relative to the norm of a loss or a gradient
-SEED_PLACE = -6  # no step has this number, so the trial's draws are its own
+SEED_SALT = -6  # mixed into the run's seed. It is negative, to differ from every step's number
 
 
 def agrees_with_plain_lines(module: Any, loss: Loss) -> bool:
-    """Tell whether the fused branch of `loss` computes what its plain lines do.
+    """Tell whether the method `loss` computes the same with `fuses_loss` on and off.
 
-    The two are compared on the CPU, with a stand-in for the network.
+    The user may have edited only the unfused branch, which computes all the logits. The two are
+    compared on the CPU, with a stand-in for the network.
     """
     with keeping_random_state(CPU), torch.inference_mode(False), torch.enable_grad():
         try:
-            reseed(CPU, SEED_PLACE)  # so that the trial draws the same batch each time
+            reseed(CPU, SEED_SALT)  # so that the trial draws the same batch each time
             gpt = module.network
-            # A model of transformers has had its head checked already. That leaves the code of
-            # `loss` to check, for which a tiny GPT is enough.
+            # For a `transformers` model, only the code of `loss` needs checking here, and a tiny
+            # GPT is enough for that.
             if not isinstance(gpt, GPT):
                 gpt = miniature(Architecture(vocab_size=32, context_length=TRIED_POSITIONS))
             batch = _trial_batch(gpt.shape.vocab_size)
