@@ -33,7 +33,7 @@ FEATURE_WIDTH = 8
 # large logits, and some only on small ones.
 FEATURE_SCALES = (0.3, 5.0)
 TOLERANCE = 2e-5  # for rounding, relative to the norm of a loss or a gradient
-SEED_SALT = -6  # mixed into the run's seed. It is negative, to differ from every step's number
+SEED_PLACE = -6  # mixed into the run's seed. It is negative, to differ from every step's number
 
 
 def agrees_with_plain_lines(module: Any, loss: Loss) -> bool:
@@ -44,7 +44,7 @@ def agrees_with_plain_lines(module: Any, loss: Loss) -> bool:
     """
     with keeping_random_state(CPU), torch.inference_mode(False), torch.enable_grad():
         try:
-            reseed(CPU, SEED_SALT)  # so that the trial draws the same batch each time
+            reseed(CPU, SEED_PLACE)  # so that the trial draws the same batch each time
             gpt = module.network
             # For a `transformers` model, only the code of `loss` needs checking here, and a tiny
             # GPT is enough for that.
