@@ -26,7 +26,7 @@ _NOT_THE_USERS = ("steadygpt.training.", "lightning.", "torch.", "builtins", "ab
 def _names_defined(kind: type, with_core: bool) -> frozenset[str]:
     """Collect the names that the user's classes define, among `kind` and its bases.
 
-    `with_core` counts the core's classes as the user's too, so that an edit of the core shows.
+    `with_core` also counts our module, data module and GPT, whose source users may edit in place.
     """
     skipped_modules = _NOT_THE_USERS if with_core else _NOT_THE_USERS + _CORE
     names = set()
@@ -55,10 +55,10 @@ def overrides(owner: object, method: str) -> bool:
 
 
 def has_hook(owner: object, hook: str) -> bool:
-    """Tell whether a subclass or an edit has added a hook that the core leaves to Lightning.
+    """Tell whether the user has added a Lightning hook, in a subclass or by editing our class.
 
-    Unlike `overrides`, this counts a definition in the core. So ask it only about a hook that the
-    unedited core does not define.
+    Unlike `overrides`, this counts a definition in our module, data module or GPT. So ask it only
+    about a hook that those do not define as shipped.
     """
     return hook in _names_defined(_class_of(owner), with_core=True)
 
@@ -87,7 +87,7 @@ def tokens_to_logits(module: nn.Module) -> nn.Module:
 
 
 def is_gpt_module(module: object) -> bool:
-    """Tell whether this is a `GPTModule`, or such a class."""
+    """Tell whether this is a `GPTModule` or a subclass, given as an instance or as a class."""
     # This package must not import `GPTModule`, so the class is recognized by one of its methods.
     return hasattr(module, "plan_schedule")
 

@@ -20,7 +20,7 @@ def skipped_steps_of(trainer: Trainer) -> "SkippedSteps | None":
 
 
 def _with_state_key(trainer: Trainer, state_key: str) -> Any:
-    """Return the callback that a checkpoint stores under this key, or None."""
+    """Return the callback with this `state_key`, or None. Finding it by class needs an import."""
     for callback in callbacks_of(trainer):
         if callback.state_key == state_key:
             return callback

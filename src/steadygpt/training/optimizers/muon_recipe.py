@@ -15,7 +15,10 @@ MOMENTUM_RISE = 0.1  # the momentum starts this far below its setting, and rises
 
 
 def mark_groups(groups: list[Group], module: LightningModule) -> list[Group]:
-    """Mark the group of hidden matrices for Muon, and the other groups for AdamW."""
+    """Mark the hidden matrices for Muon, split into groups by kind, and the others for AdamW.
+
+    A group with no `weight_decay` of its own gets the module's.
+    """
     settings = module.hparams
     marked = []
     for group in groups:
@@ -72,7 +75,7 @@ def adjust_before_each_step(
     settings = module.hparams
 
     def adjust(optimizer: Optimizer, *args: Any) -> None:
-        """Set each group's momentum and precision for the coming step.
+        """Set each group's momentum, and whether Muon orthogonalizes in bf16 even on a CPU.
 
         The momentum rises linearly during the warmup, since early gradients go out of date quickly.
         """

@@ -20,8 +20,8 @@ def apply_changed_settings(
 ) -> None:
     """Write each changed setting into a checkpoint, before Lightning loads it.
 
-    Loading would otherwise bring back the old value. `new_entries` are those of the optimizer and
-    the schedulers that have just been built.
+    Loading would otherwise bring back the old value. `new_entries` are the parameter groups and
+    then the schedulers' states, as just built. A checkpoint that does not match them is refused.
     """
     saved_groups = []
     for optimizer_state in checkpoint["optimizer_states"]:
@@ -54,11 +54,11 @@ def _parameter_counts(entries: list[Entry]) -> list[int]:
 def _settings_as_first_built(
     checkpoint: dict[str, Any], new_entries: list[Entry]
 ) -> list[dict[str, str]]:
-    """Return the settings that each entry was built with, when the checkpoint's training began.
+    """Return the settings that each parameter group and scheduler of the checkpoint was built with.
 
     The saved entries cannot tell that, since training changes values like the learning rate.
     """
-    recorded = checkpoint[OUR_KEY].get("configured")  # by `OptimizerState`
+    recorded = checkpoint[OUR_KEY].get("configured")  # `OptimizerState` has saved this
     if not recorded:  # then every setting counts as changed
         return [{}] * len(new_entries)
 
@@ -77,7 +77,7 @@ def _settings_as_first_built(
 
 
 def _update_entry(saved: Entry, old_settings: dict[str, str], new: Entry) -> None:
-    """Update a checkpoint's entry with the settings that the user has changed since it was built.
+    """Update a saved parameter group or scheduler state with the settings changed by the user.
 
     `old_settings` has the `repr` of each setting as the `saved` entry was first built. `new` is the
     same entry, built from the current settings.

@@ -28,7 +28,7 @@ class Phase(NamedTuple):
     unvalidated_windows: int  # between the last validation and its start
 
     def windows_at(self, step: int) -> int:
-        """Count the windows that the whole run has read after a step of this phase."""
+        """Count the sequences that the whole run has read after a step of this phase."""
         steps_in_phase = step - self.first_step
         return self.windows_before + steps_in_phase * self.windows_per_step
 
@@ -92,7 +92,7 @@ class RunLength:
         return self.phases[phases_begun - 1]
 
     def _windows_since_validation(self, phase: Phase, step: int) -> int:
-        """Count the windows that have been read since the last validation, at a step of `phase`."""
+        """Count the sequences read since the last validation. `phase` gives the steps' size."""
         steps_in_phase = step - phase.first_step
 
         # Windows from the end of the previous phase count towards this phase's first validation.
@@ -123,7 +123,7 @@ class RunLength:
         return self._phase_of_next_step(step).windows_at(step)
 
     def steps_for(self, windows: int) -> int:
-        """Count the fewest steps that read so many windows."""
+        """Count the fewest steps that read so many windows (training sequences)."""
         phases_begun = [phase for phase in self.phases if phase.windows_before <= windows]
         last_phase = phases_begun[-1]
         windows_in_phase = windows - last_phase.windows_before
@@ -135,7 +135,7 @@ class RunLength:
         return self.windows_before(step) // self.windows_per_epoch
 
     def with_accumulation(self, step: int, accumulation: int) -> "RunLength":
-        """Return a plan with that accumulation from `step` on, in place of any later change."""
+        """Return a copy with that accumulation from `step` on, in place of any later change."""
         earlier_sizes = tuple((start, windows) for start, windows in self.sizes if start < step)
         unchanged = replace(self, sizes=earlier_sizes)
         if unchanged.accumulation_after(step) == accumulation:
@@ -151,7 +151,7 @@ class RunLength:
         return best_files + 1  # for `last.ckpt`
 
     def as_limits(self, validates: bool) -> Limits:
-        """Return the Trainer's settings for running this plan as one long epoch.
+        """Return the Trainer's settings with which Lightning runs all the steps as a single epoch.
 
         If the run never validates, the two validation settings get Lightning's defaults. Callbacks
         that go by those settings then act at the end of each epoch.
@@ -172,7 +172,7 @@ def _steps_to_read(windows: float | Fraction, phase: Phase) -> int:
 
 
 def divide_step(windows: int, processes: int, largest_batch: int) -> tuple[int, int]:
-    """Split a step's windows into equal batches, and return the batch size and the accumulation.
+    """Split a step's windows (sequences) into equal batches. Return batch size and accumulation.
 
     The batch size is the largest that divides a process's share, up to `largest_batch`. So 96
     windows on 2 processes, with at most 32 in a batch, give 2 batches of 24 in each process.
@@ -195,11 +195,11 @@ def plan_length(
     """Plan a run's steps from the Trainer's settings.
 
     Args:
-        windows: The windows in one pass over the data, or None if the loader has no length.
+        windows: The sequences in one pass over the data, or None if the loader has no length.
         batch_size: The training loader's.
         windows_per_step: A size that each step must have, over all processes. The batch size and
             the accumulation are then derived from it. Settings that count batches still go by the
-            stated accumulation.
+            accumulation that the user stated.
     """
     stated = stated_limits(trainer)
     _refuse_what_cannot_apply(trainer, stated)
@@ -235,7 +235,7 @@ def plan_length(
 
 
 def _windows_per_epoch(stated: Limits, windows_in_data: int | None, windows_per_step: int) -> int:
-    """Count an epoch's windows: the data's, as far as `limit_train_batches` allows."""
+    """Count an epoch's windows (sequences): the data's, up to the user's `limit_train_batches`."""
     limit = stated.limit_train_batches
     if isinstance(limit, int):  # a number of batches
         # The user counted batches of the stated size, however a step is divided now.
@@ -256,7 +256,7 @@ def _windows_per_epoch(stated: Limits, windows_in_data: int | None, windows_per_
 def _run_limits(
     trainer: Trainer, stated: Limits, windows_per_epoch: int
 ) -> tuple[int | None, int | None]:
-    """Return `max_steps`, and `max_epochs` converted to windows. Refuse an endless or empty run.
+    """Return `max_steps`, and `max_epochs` counted in sequences. Refuse an endless or empty run.
 
     Lightning marks an unset limit with -1, which becomes None here.
     """
@@ -279,7 +279,7 @@ def _run_limits(
 def _validation_windows(
     stated: Limits, windows_per_epoch: int, windows_per_step: int
 ) -> float | Fraction:
-    """Count the windows from one validation to the next."""
+    """Count the training sequences that are read from one validation to the next."""
     interval = stated.val_check_interval
     every_n_epochs = stated.check_val_every_n_epoch or 1
     # To Lightning the float 1.0 is one epoch, and the integer 1 is one batch.
@@ -297,7 +297,7 @@ def _validation_windows(
 
 
 def _refuse_what_cannot_apply(trainer: Trainer, stated: Limits) -> None:
-    """Refuse the Trainer's settings that are out of range, or that one long epoch cannot keep."""
+    """Refuse Trainer settings that are out of range, or unsupported in a run of planned steps."""
     require_at_least(
         1,
         "trainer.",

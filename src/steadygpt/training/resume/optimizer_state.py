@@ -57,7 +57,8 @@ class OptimizerState(Callback):
     ) -> None:
         """Keep a resumed checkpoint until `on_fit_start`, when the optimizer has been built.
 
-        A Muon run also gets back the saved value of each setting that may not change on a resume.
+        A Muon run also gets back each setting that may not change on a resume. Some of those, like
+        `muon_split_qkv`, decide the layout of the optimizer's saved state.
         """
         self._checkpoint = checkpoint if loop.is_resuming(trainer) else None
         settings = pl_module.hparams

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 def stream_of_other_loader(loader: Any, trainer: Trainer) -> Stream:
-    """Choose `EpochStream` if the loader's order can be computed, and else `IteratedStream`."""
+    """Wrap a loader that has no `StepSampler`. `EpochStream` needs an order it can compute."""
     # `batch_size` is None if the loader has a batch sampler, or does not make batches.
     is_plain_loader = type(loader) is DataLoader and reads_by_index(loader) and loader.batch_size
     if is_plain_loader and _takes_each_item_once(loader.sampler, len(loader.dataset)):
@@ -55,7 +55,8 @@ class EpochStream(AddressedStream):
             self.batches_per_epoch = self.size // self.batch_size
         else:
             self.batches_per_epoch = math.ceil(self.size / self.batch_size)
-        self.windows = self.batches_per_epoch * self.batch_size  # a short last batch counts as full
+        # An epoch's items. Unlike in the dataset's `size`, a short last batch counts as full.
+        self.windows = self.batches_per_epoch * self.batch_size
         self.seed = run_seed()
         # A DistributedSampler says whether it shuffles, and the other two tell by their classes.
         self.shuffles = getattr(loader.sampler, "shuffle", type(loader.sampler) is RandomSampler)
@@ -66,7 +67,7 @@ class EpochStream(AddressedStream):
             )
 
     def indices_at(self, position: int, batch_size: int) -> list[int]:
-        """Return the indices of the batch at that position. An epoch's last batch may be short."""
+        """Return the indices of the batch that begins `position` items into the run."""
         windows_per_epoch = self.batches_per_epoch * batch_size
         epoch, start_in_epoch = divmod(position, windows_per_epoch)
         end_in_epoch = min(start_in_epoch + batch_size, self.size)
@@ -104,7 +105,7 @@ class IteratedStream(Stream):
         try:
             batches_per_pass = len(loader)
         except (TypeError, NotImplementedError):  # the loader has no length
-            self.windows = None
+            self.windows = None  # the sequences in an epoch, over all processes
         else:
             windows_in_all_loaders = batches_per_pass * self.batch_size * trainer.world_size
             self.windows = windows_in_all_loaders // self.sharing_processes
@@ -133,7 +134,7 @@ class IteratedStream(Stream):
         """Return this process's batches from the current step on.
 
         The step's place in the loader is found by the saved `state`, or else by reading up to it.
-        `skipped` is the windows that the run has left out so far.
+        `skipped` counts the sequences that the run has jumped over, after the loss blew up.
         """
         windows_done = length.windows_before(trainer.global_step) + skipped
         windows_per_round = length.batch_size * trainer.world_size  # one batch in every process

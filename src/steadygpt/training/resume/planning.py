@@ -29,9 +29,9 @@ def plan_steps(trainer: Trainer, module: LightningModule, loader: Any) -> RunLen
     """Work out the number and the sizes of the run's steps, and note them in the run's state."""
     _require_resumable(trainer, module)
     state = state_of(trainer)
-    stream = stream_of(loader, trainer)
+    stream = stream_of(loader, trainer)  # wraps the loader, so that it can start at any step
     state.stream = stream
-    text = text_of(trainer)
+    text = text_of(trainer)  # None unless the data is a `TextDataModule`
     if text:
         _require_suited_to_text(text, module, stream)
 
@@ -42,7 +42,7 @@ def plan_steps(trainer: Trainer, module: LightningModule, loader: Any) -> RunLen
     length = _with_scheduled_accumulation(length, trainer)
     state.planned = length
 
-    # A run that is made longer keeps the length for which its schedule was laid out.
+    # The horizon is the step at which the learning rate's decay ends. A resumed run keeps its own.
     stored_schedule = state.resumed.get("schedule") or {}
     state.horizon = stored_schedule.get("horizon") or length.steps
     state.tokens_per_window = _tokens_per_window(text, module)
@@ -57,7 +57,7 @@ def _require_resumable(trainer: Trainer, module: LightningModule) -> None:
             "Leave automatic_optimization on, and give one optimizer several parameter groups."
         )
     state = state_of(trainer)
-    # A run that has neither a folder nor a checkpoint of ours promises no resume.
+    # Only a run with command-line settings, a run folder or our checkpoint must be resumable.
     is_stored_run = bool(state.settings or state.folder or state.resumed)
     if is_stored_run and find(trainer, StochasticWeightAveraging) is not None:
         raise UserError(
@@ -68,8 +68,9 @@ def _require_resumable(trainer: Trainer, module: LightningModule) -> None:
 
 
 def _require_suited_to_text(text: TextOnDisk, module: LightningModule, stream: Stream) -> None:
-    """Refuse a module or a loader that does not fit the text."""
-    # An example has one side, or two if the loss compares a pair of sequences.
+    """Refuse a module or a loader that does not fit the data of a `TextDataModule`."""
+    # Data and module must agree on the sequences ("sides") in an example: 2 to compare answers, or
+    # else 1. The card is the data's summary.
     if text.card.example_sides != sides_taken_by(module):
         raise example_kind(MODULE_WITH_SIDES).refusal_of_module(text.card, module)
     # Only our sampler can change the weights of a mixture's sources during the run.
@@ -94,11 +95,11 @@ def _with_scheduled_accumulation(length: RunLength, trainer: Trainer) -> RunLeng
 
 
 def _tokens_per_window(text: TextOnDisk | None, module: LightningModule) -> float:
-    """Return the mean number of tokens in a training window, or 1 if nothing tells it.
+    """Return the mean number of tokens in a training sequence, or 1 if nothing tells it.
 
     Counts of tokens, and the speed in tokens per second, are worked out from this.
     """
-    if not text:
+    if not text:  # the data is not a `TextDataModule`
         return getattr(module.hparams, "context_length", 1)
     # A window of running text is full. A window with an example, like a chat, may be shorter.
     examples = text.corpus.example_windows("train", text.context_length)
@@ -106,7 +107,7 @@ def _tokens_per_window(text: TextOnDisk | None, module: LightningModule) -> floa
 
 
 def _required_step_size(trainer: Trainer, stream: Stream) -> int | None:
-    """Return the number of windows that a step must have, over all processes.
+    """Return the number of windows (sequences) that a step must have, over all processes.
 
     `data.global_batch_size` or a resumed run fixes that number. None means that nothing does, and
     the size follows from the batch size and the accumulation.
@@ -144,7 +145,7 @@ def _required_step_size(trainer: Trainer, stream: Stream) -> int | None:
 def _resumed_step_size(
     trainer: Trainer, windows_per_process: int, smallest_step: int
 ) -> int | None:
-    """Return the checkpoint's windows per step, or None if the run is new or cannot keep that size.
+    """Return the checkpoint's sequences per step, or None if the run is new or cannot keep that.
 
     Keeping the size lets a run from 4 GPUs resume on 2, with twice the accumulation.
 

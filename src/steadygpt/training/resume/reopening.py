@@ -1,8 +1,4 @@
-"""Opening the folder of a run that `fit` resumes, or finding that the run has ended.
-
-A branch is a new run that goes on from another run's checkpoint. `checkpoint.extras` is steadygpt's
-own entries in a checkpoint, and `held` keeps the folder's lock until the command ends.
-"""
+"""Opening the folder of a run that `fit` resumes, or finding that the run has ended."""
 
 import logging
 import math
@@ -41,7 +37,8 @@ log = logging.getLogger(__name__)
 def reopen_folder(run: "Run", checkpoint: Checkpoint, held: ExitStack) -> RunFolder | None:
     """Lock the checkpoint's run folder, and set aside what is later than the checkpoint.
 
-    A checkpoint that lies in no run gets a new folder. Returns None if nothing is left to train.
+    A checkpoint that lies in no run gets a new folder. `held` keeps the lock until the command
+    ends. Returns None if nothing is left to train.
     """
     folder = RunFolder.holding(checkpoint.path)  # None for a checkpoint copied out of its run
     if folder:
@@ -63,13 +60,13 @@ def reopen_folder(run: "Run", checkpoint: Checkpoint, held: ExitStack) -> RunFol
 
 
 def plan_branch(trainer: Trainer, parent: Checkpoint) -> None:
-    """Refuse a branch that would have no steps, and have the run record where it began."""
+    """Check that a new run can go on from another run's checkpoint, and record that origin."""
     resuming.check_branch(parent, state_of(trainer).length.steps)
     require(trainer, Steps).branch_of = parent_of(parent)
 
 
 def _warn_of_surprises(run: "Run", folder: RunFolder) -> None:
-    """Warn if the core's source has been edited, or if `default_root_dir` will be ignored."""
+    """Warn of edits to our source since the run last trained, or an ignored `default_root_dir`."""
     notice = core_edit(folder)
     if notice:
         log.warning(notice)

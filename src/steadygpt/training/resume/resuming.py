@@ -146,7 +146,7 @@ def rewind(folder: RunFolder, checkpoint: Checkpoint, is_new: bool) -> None:
 
 
 def check_branch(parent: Checkpoint, steps: int) -> None:
-    """Refuse a branch from bare weights, or one that would have no step to train."""
+    """Refuse a new run from `parent` if that has no optimizer state, or leaves no step to train."""
     require_optimizer(parent)
     if parent.step >= steps:
         raise UserError(
@@ -181,7 +181,7 @@ class FolderKeeper(Callback):
             stopwatch.start()
             self._held.callback(stopwatch.stop)
             self._held.enter_context(lossy_output())  # a failure to print must not end the run
-            distributed.from_first(self._take_lock)
+            distributed.from_first(self._take_lock)  # in rank 0 alone
 
     def _take_lock(self) -> None:
         self.folder.checkpoints.mkdir(parents=True, exist_ok=True)

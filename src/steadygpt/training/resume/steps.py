@@ -47,7 +47,7 @@ class Steps(Callback):
 
     def __init__(self) -> None:
         # Set by the command, for the coming `trainer.fit`
-        self.is_planned_ahead = False
+        self.is_planned_ahead = False  # True if the run's steps are worked out before `setup`
         self.branch_of: dict[str, Any] | None = None  # until the parent's checkpoint is loaded
 
         # The place in the run
@@ -57,7 +57,7 @@ class Steps(Callback):
         self.fingerprint: str | None = None  # of a dataset of the user's own
 
         # The current batch
-        self.begins_step = True  # no gradient is half gathered, and any due validation is done
+        self.begins_step = True  # whether it is the first of the batches that a step accumulates
         self.loss_weight = 1.0
         self._reset_step_state()
 
@@ -89,7 +89,7 @@ class Steps(Callback):
         if not trainer.global_step:  # a new run has skipped no windows yet
             self.skipped_windows = 0
         loop.replace_train_loader(trainer, lambda: _RunLoader(self, trainer))
-        # The settings that any finders will change. `on_fit_start` notes what they have found.
+        # The settings that a batch-size or learning-rate finder will change, for `on_fit_start`.
         names = (loop.tuned_setting(trainer, callback) for callback in callbacks_of(trainer))
         self._names_to_tune = [name for name in names if name]
 
@@ -112,6 +112,7 @@ class Steps(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Make the last changes to Lightning's loop, and bring DDP past its first pass."""
         loop.show_epochs(trainer, math.ceil(state_of(trainer).length.epochs))
+        # This runs after every `on_train_batch_start`, any of which may change the accumulation.
         loop.before_each_batch(trainer, lambda: self._defer_size_change(trainer))
         for callback in callbacks_of(trainer):
             if type(callback).__module__.startswith("steadygpt."):
@@ -122,7 +123,7 @@ class Steps(Callback):
 
         # With three or more processes, DDP rounds its first backward pass differently from later
         # passes, so a resumed run would not be exact. A dry run uses up that first pass.
-        # If the module takes a blank batch, `NetworkChecks` makes the dry run. Otherwise any loss
+        # If the module takes a dummy batch, `NetworkChecks` makes the dry run. Otherwise any loss
         # that depends on every weight will do.
         needs_dry_run = isinstance(trainer.strategy, DDPStrategy) and trainer.world_size > 2
         if needs_dry_run and not takes_blank_batch(trainer):
@@ -153,20 +154,21 @@ class Steps(Callback):
         state = state_of(trainer)
         stream = state.stream
         assert stream is not None
-        is_finders_trial = self not in callbacks_of(trainer)  # a finder puts the callbacks aside
+        # Lightning's batch-size and learning-rate finders remove the callbacks for their trials.
+        is_finders_trial = self not in callbacks_of(trainer)
 
-        # Enter the stream at the current step.
+        # Start the stream, which wraps the training loader, at the current step.
         skipped_windows = self.skipped_windows
         saved_states = state.resumed.get("loader_states")
         loader_state = saved_states[trainer.global_rank] if saved_states else None
         batches = stream.batches(trainer, state.length, skipped_windows, loader_state)
         self._tokens_read = 0
         self._windows_read = 0
-        # The plan and the accumulation that Lightning has been given.
+        # The run's length and the accumulation that Lightning has been given.
         self._imposed_size = (state.length, state.length.accumulation)
         if state.resumed:
             self._reenter_epoch(trainer)
-        length_in_stream = state.length  # the plan with which the stream was last started
+        length_in_stream = state.length  # as it was when the stream was last started
 
         while True:
             step = trainer.global_step
@@ -218,7 +220,7 @@ class Steps(Callback):
         step_scored, step_inputs = distributed.total(sum(scored_by_batch), input_tokens)
         step_batches = len(batches) * distributed.world_size()
 
-        # Only counting tells how many tokens a window of the user's own has.
+        # In a dataset of the user's own, only counting tells the tokens in a window (a sequence).
         state = state_of(trainer)
         self._tokens_read += step_inputs
         self._windows_read += step_batches * state.length.batch_size
@@ -273,7 +275,7 @@ class Steps(Callback):
             trainer.accumulate_grad_batches = self._accumulation
 
     def _plan_with_requested_accumulation(self, trainer: Trainer) -> RunLength:
-        """Return the plan in which the latest requested accumulation holds from this step on.
+        """Return the run's length, with the latest requested accumulation from this step on.
 
         A callback makes a request by setting `trainer.accumulate_grad_batches`. A request made in
         mid-step was undone, and waits in `_deferred_accumulation`.
@@ -329,7 +331,7 @@ class Steps(Callback):
     ) -> None:
         """Note whether this batch begins a step, and seed its random draws, like dropout's."""
         loop.count_logged_steps(trainer)  # corrects a counter that a resume may leave too high
-        self._defer_size_change(trainer)
+        self._defer_size_change(trainer)  # the next line needs this step's own accumulation
         index_in_step = batch_idx % trainer.accumulate_grad_batches
         self.begins_step = index_in_step == 0
         # Number the step's batches across all processes. A batch then gets the same seed on any
@@ -364,12 +366,13 @@ class Steps(Callback):
         sizes_so_far = [(start, windows) for start, windows in state.length.sizes if start <= step]
 
         extras: Extras = checkpoint.setdefault(OUR_KEY, {})
+        # In sequences: a step over all processes, and one process's part by the user's settings.
         extras["windows_per_step"] = state.length.windows_per_step
         extras["windows_per_process"] = state.stream.batch_size * stated_accumulation
         extras["step_sizes"] = sizes_so_far
         extras["epoch"] = self.epoch
         extras["seed"] = run_seed()
-        extras["tuned"] = self.tuned
+        extras["tuned"] = self.tuned  # a batch size or learning rate that Lightning has found
         extras["dataset"] = self.fingerprint
         extras["passed_over_sequences"] = self.skipped_windows
 
@@ -399,14 +402,15 @@ class Steps(Callback):
 
             start_branch(checkpoint, self.branch_of)
             self.branch_of = None  # any checkpoint that is loaded later is the branch's own
-        if not self.is_planned_ahead:  # `setup` had to plan without the checkpoint
+        # Unless the command planned the steps, `setup` had to plan them without the checkpoint.
+        if not self.is_planned_ahead:
             taking_up.resume_from(trainer, pl_module, loaded)
             _plan(trainer)
             self._impose_plan(trainer)
             taking_up.refuse_other_data(trainer, path)
 
         state = state_of(trainer)
-        self.tuned = taking_up.findings_kept(state)
+        self.tuned = taking_up.findings_kept(state)  # an auto-tuned batch size or learning rate
         self.skipped_windows = loaded.extras.get("passed_over_sequences", 0)
         self.epoch = loaded.extras.get("epoch", state.length.epoch_after(loaded.step))
         loop.restate_progress(checkpoint, state.length.accumulation, self.epoch)
@@ -416,7 +420,7 @@ class _RunLoader:
     """The loader that Lightning is given: every batch of the run, from the current step on."""
 
     def __init__(self, steps: Steps, trainer: Trainer) -> None:
-        """Plan again if this loader is for a finder's trial, which may change the batch size."""
+        """Plan the steps again in a trial of Lightning's tuner, which may change the batch size."""
         is_finders_trial = steps not in callbacks_of(trainer)  # a finder removes the callbacks
         if is_finders_trial:
             _plan(trainer)
@@ -427,7 +431,7 @@ class _RunLoader:
         self.dataset = range(self.state.length.windows_per_epoch)
 
     def __len__(self) -> int:
-        """Count the run's batches. A finder's trial may set `max_steps` above the planned steps."""
+        """Count the run's batches. Lightning's tuner may set `max_steps` above the run's steps."""
         steps = max(self.state.length.steps, self.trainer.max_steps)
         return steps * self.trainer.accumulate_grad_batches
 
@@ -448,7 +452,7 @@ def _plan(trainer: Trainer) -> None:
 
 
 def takes_blank_batch(trainer: Trainer) -> bool:
-    """Tell whether a dry run may call the module's step with a blank batch of our making.
+    """Tell whether a dry run may call the module's step with a blank (dummy) batch.
 
     The answer is no if the user has written `training_step`, which must see only real batches. It
     is also no if the user's loader alters the text's batches, since a blank batch would then differ

@@ -44,7 +44,7 @@ class Stream:
         """Return this process's batches, from the Trainer's current step on.
 
         Args:
-            skipped: The windows that the run has left out so far.
+            skipped: The sequences that the run has jumped over, after the loss blew up.
             state: What `state()` returned at this step, if the run is resumed.
         """
         raise NotImplementedError
@@ -59,7 +59,7 @@ class Stream:
 
 
 def stream_of(loader: Any, trainer: Trainer) -> Stream:
-    """Choose the stream for a training loader."""
+    """Wrap a training loader in the kind of `Stream` that can start it at any step."""
     if isinstance(loader, list | tuple | Mapping | CombinedLoader):
         raise UserError(
             "A run takes one training loader, and was given a collection. "
@@ -125,7 +125,8 @@ class AddressedStream(Stream):
     ) -> Iterator[Any]:
         """Read the batches from the current step on. The processes take them in turn.
 
-        `skipped` is the windows that the run has left out so far. `state` is not needed here.
+        A position counts windows (sequences) from the run's start, including the `skipped` ones
+        that the run jumped over after the loss blew up. `state` is not needed here.
         """
         position_of_step = length.windows_before(trainer.global_step) + skipped
         first_position = position_of_step + trainer.global_rank * length.batch_size
@@ -185,8 +186,8 @@ class StepStream(AddressedStream):
                 f"The training loader's dataset has {self.size:,} items, and its sampler's has "
                 f"{self.sampler.size:,}. Give both the same dataset."
             )
-        self.windows = self.size
-        self.has_weight_changes = self.sampler.has_changes
+        self.windows = self.size  # the sequences in an epoch
+        self.has_weight_changes = self.sampler.has_changes  # of the mix of sources, in mid-run
         augmentation = getattr(self.sampler.dataset, "augmentation", None)
         self.augmented_share = augmentation.share_of_run if augmentation else 0.0
 
@@ -206,7 +207,7 @@ class StepStream(AddressedStream):
 
         Batches of the unchanged `TrainingWindows` are read or copied ahead of the step, for speed.
         """
-        # The sampler counts in positions. Tell it where each step begins, and at which step the
+        # The sampler counts sequences, not steps. Tell it where each step begins, and when the
         # text is no longer augmented.
         first_plain_step = state_of(trainer).first_plain_step(trainer)
         self.sampler.plan(lambda step: length.windows_before(step) + skipped, first_plain_step)

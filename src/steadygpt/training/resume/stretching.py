@@ -22,7 +22,8 @@ def as_first_planned(step: int, horizon: int, changes: Changes) -> float:
     """Convert a real step to the matching step of the schedule as it was first planned.
 
     The learning rate is looked up at the result. Say that the decay was to end at step 100 (the
-    `horizon`), and at step 50 its end moved to 150. Real step 100 is then planned step 75.
+    `horizon`), and at step 50 its end moved to 150. That is `changes=((50, 150),)`, and real step
+    100 is then planned step 75.
     """
     # The latest change so far, as a real step and as a planned step.
     real_at_change = 0

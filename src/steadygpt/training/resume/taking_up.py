@@ -1,9 +1,7 @@
 """Taking up a checkpoint's run: restoring what the planning needs, and refusing other data.
 
-*Findings* are the values that Lightning's finders set, like a batch size or a learning rate.
 `state.resumed` is steadygpt's own entry in the checkpoint, and `state.changed` names the settings
-that the user has changed for this resumption. A *window* is one training sequence, and the *card*
-is the summary of the run's text.
+that the user has changed for this resumption.
 """
 
 import logging
@@ -34,7 +32,7 @@ def require_optimizer(checkpoint: Checkpoint) -> None:
 
 
 def resume_from(trainer: Trainer, module: LightningModule, checkpoint: Checkpoint) -> None:
-    """Give the run its checkpoint's seed, findings and text, before its steps are planned."""
+    """Restore a checkpoint's seed, auto-tuned settings and tokenization, ahead of planning."""
     stored = checkpoint.extras  # what steadygpt has stored beside Lightning's own state
     refuse_run_of_deleted_addon(stored)
     # A run that has ended and was pruned may hold only weights. That is refused later, and only if
@@ -64,7 +62,7 @@ def resume_from(trainer: Trainer, module: LightningModule, checkpoint: Checkpoin
 
 
 def _restore_findings(trainer: Trainer, module: LightningModule) -> None:
-    """Set the values that Lightning's finders found for the run, and remove the finders.
+    """Restore what Lightning's batch-size and learning-rate finders chose, and remove them.
 
     If they searched again, the run could go on with other values than it began with.
     """
@@ -89,7 +87,7 @@ def refuse_other_data(trainer: Trainer, path: Path) -> None:
     """Refuse to resume the checkpoint at `path` if the planned steps would have other batches."""
     state = state_of(trainer)
     text = text_of(trainer)
-    stored_card = state.resumed.get("data")
+    stored_card = state.resumed.get("data")  # the summary of the text that the run trained on
     if stored_card and text:
         _require_same_tokens(stored_card, text.card, path)
 
@@ -111,7 +109,7 @@ def refuse_other_data(trainer: Trainer, path: Path) -> None:
 
 
 def _require_same_tokens(stored_card: dict[str, Any], card: DataCard, path: Path) -> None:
-    """Refuse a text or a split that gives other tokens, and show the old and the new."""
+    """Compare the old and new summaries ("cards") of the text, and refuse other tokens."""
     if stored_card["tokens_sha256"] == card.tokens_sha256:
         return
     # If a library that reads the files, like a PDF reader, was upgraded, this says what to do.
