@@ -6,9 +6,6 @@ whole run as one long epoch, and this file keeps its counters and epoch hooks in
 Some functions replace a method of one object, by `vars(object)[name] = ...`. That hides the class's
 method until the entry is deleted. They are `replace_train_loader`, `before_each_batch`,
 `take_over_sigterm`, `log_by_optimizer_step`, `skip_empty_hooks`, `without_logging` and `as_step`.
-
-A finder is Lightning's `BatchSizeFinder` or `LearningRateFinder`, which makes trial runs before
-training. A stated value is the user's, and an imposed value is what the Trainer is given instead.
 """
 
 import signal
@@ -50,7 +47,7 @@ _stated_epochs: WeakKeyDictionary[Trainer, int | None] = WeakKeyDictionary()
 
 
 def stated_limits(trainer: Trainer) -> Limits:
-    """Return the limits as the user gave them, also while others are imposed."""
+    """Return the limits that the user gave the Trainer, even after `impose_limits` changed them."""
     if trainer in _stated_limits:
         return _stated_limits[trainer]
     values: list[Any] = [getattr(trainer, field.name, None) for field in fields(Limits)]
@@ -58,7 +55,7 @@ def stated_limits(trainer: Trainer) -> Limits:
 
 
 def impose_limits(trainer: Trainer, limits: Limits) -> None:
-    """Give the Trainer these limits, and keep the user's for `restore`."""
+    """Overwrite the Trainer's limits, like `max_steps`, and keep the user's for `restore`."""
     _stated_limits[trainer] = stated_limits(trainer)  # still the user's, even on a second call
     for name, value in asdict(limits).items():
         # The Trainer's `max_steps` is a property that reads the loop's.
@@ -90,7 +87,7 @@ def stated_epochs(trainer: Trainer) -> int | None:
 
 
 def restore(trainer: Trainer) -> None:
-    """Leave the Trainer as its user made it: with the stated limits, and its own methods."""
+    """Undo this file's changes to the Trainer: put back the user's limits and patched methods."""
     trainer.fit_loop.max_epochs = _stated_epochs.pop(trainer, trainer.max_epochs)
     if trainer in _stated_limits:
         impose_limits(trainer, _stated_limits[trainer])
@@ -123,19 +120,19 @@ def replace_train_loader(trainer: Trainer, make: Callable[[], Any]) -> None:
     vars(trainer.fit_loop._data_source)["dataloader"] = make
 
 
-# Counters. Lightning counts each epoch and batch four times, as it passes these stages:
-# ready, started, processed and completed.
+# Counters
 
 
 def _epoch_progress(epoch: int) -> dict[str, Any]:
     """Return Lightning's counters of epochs while this one, counted from 0, is under way."""
-    # This epoch has passed the first two stages, and the earlier ones have passed all four.
+    # This epoch counts as ready and started. Only the earlier ones are processed and completed.
     counts = {"ready": epoch + 1, "started": epoch + 1, "processed": epoch, "completed": epoch}
     return {"total": counts, "current": dict(counts)}
 
 
 def _batch_progress(batches_done: int) -> dict[str, Any]:
-    """Return Lightning's counters of batches, between two batches of the one long epoch."""
+    """Return Lightning's counters of batches, as they stand between two batches."""
+    # Lightning sees the whole run as one epoch, so the current epoch's counts are the totals.
     counts = dict.fromkeys(("ready", "started", "processed", "completed"), batches_done)
     return {"total": counts, "current": counts, "is_last_batch": False}
 
@@ -198,11 +195,14 @@ def before_each_batch(trainer: Trainer, hook: Callable[[], None]) -> None:
         hook()
         type(strategy).on_train_batch_start(strategy, *args, **kwargs)
 
-    vars(strategy)["on_train_batch_start"] = on_train_batch_start
+    vars(strategy)["on_train_batch_start"] = on_train_batch_start  # patches only this instance
 
 
 def end_epoch(trainer: Trainer) -> None:
-    """Do what Lightning does at an epoch's end, in its order, without leaving the long epoch."""
+    """Do what Lightning does at an epoch's end, in its order.
+
+    Lightning sees the whole run as one epoch, so it does not do this after each pass over the data.
+    """
     connector = trainer._logger_connector
     connector.epoch_end_reached()
 
@@ -221,7 +221,8 @@ def end_epoch(trainer: Trainer) -> None:
 def start_epoch(trainer: Trainer, epoch: int, callbacks: list[Callback]) -> None:
     """Count a new epoch, and call `on_train_epoch_start` of these callbacks and of the module.
 
-    Lightning calls that hook only once for the one long epoch, so the data's epochs need this.
+    Lightning calls that hook only once, since it sees the whole run as one epoch. A resume within
+    an epoch passes only the `callbacks` that save no state.
     """
     trainer.fit_loop.epoch_progress.load_state_dict(_epoch_progress(epoch))
     module = trainer.lightning_module
@@ -316,7 +317,7 @@ def as_step(trainer: Trainer, loss: Callable[[], Any]) -> Any:
     A dry run, which is a pass outside Lightning's loop, thus takes the same path as a real step.
     """
     module = trainer.lightning_module
-    vars(module)["training_step"] = loss
+    vars(module)["training_step"] = loss  # hides the class's method, until it is deleted below
     try:
         with without_logging(module):
             return trainer.strategy.training_step()
@@ -444,7 +445,7 @@ def tuned_setting(trainer: Trainer, finder: Callback) -> str | None:
 def is_resuming(trainer: Trainer) -> bool:
     """Tell whether this `fit` goes on from a checkpoint.
 
-    The file that a finder saves before its trials, and loads after them, does not count.
+    The temporary checkpoint that a `BatchSizeFinder` or `LearningRateFinder` loads does not count.
     """
     file_name = Path(str(trainer.ckpt_path or "")).name
     is_finders_file = file_name.startswith((".scale_batch_size_", ".lr_find_"))
@@ -452,7 +453,7 @@ def is_resuming(trainer: Trainer) -> bool:
 
 
 def forget_trials(trainer: Trainer) -> None:
-    """Clear what a finder's trials have left behind, so that the run begins with what it found."""
+    """Reset the Trainer after a batch size or learning rate search, to train with the result."""
     fit_loop = trainer.fit_loop
 
     # The loaders are made anew, perhaps with another batch size.

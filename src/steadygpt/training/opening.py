@@ -1,8 +1,4 @@
-"""Opening the folder that a launch trains in, once the disk is seen to have room for it.
-
-A launch is one start or resume of a run. A branch is a new run that goes on from another run's
-checkpoint. `held` keeps the folder's lock until the launch ends.
-"""
+"""Opening the folder that a run trains in, once the disk is seen to have room for it."""
 
 import math
 import os
@@ -34,7 +30,8 @@ SHARED_DISK_DELAY_SECONDS = 60  # a network filesystem may take this long to sho
 def open_folder(run: "Run", held: ExitStack) -> RunFolder | None:
     """Open a new folder or the resumed run's, and lock it until `held` closes.
 
-    Returns None if the resumed run has nothing left to train. A branch is a new run.
+    Returns None if the resumed run has nothing left to train. A branch, which is a new run that
+    continues from another run's checkpoint, gets a new folder.
     """
     if run.checkpoint and not run.start.is_branch:
         from steadygpt.training.resume.reopening import reopen_folder
@@ -51,7 +48,7 @@ def open_folder(run: "Run", held: ExitStack) -> RunFolder | None:
 
 
 def new_folder(run: "Run", held: ExitStack) -> RunFolder:
-    """Make the next `version_N`, and lock it."""
+    """Check that the checkpoints will fit on the disk, then make and lock the next `version_N`."""
     if run.checkpoints_kept:
         # Weights that LoRA has frozen are stored once, beside the checkpoints.
         frozen_weights = set(frozen_parameters(run.module).values())  # a tied weight counts once
@@ -97,7 +94,7 @@ def full_checkpoints(run: "Run") -> int:
         # Only last.ckpt is full. The others lack the optimizer's state, and are a third as large.
         weights_only_files = count - 1
         count = 1 + math.ceil(weights_only_files / COPIES_OF_A_WEIGHT)
-    if run.callback(GoesBack):  # recovery from a blow-up keeps one more checkpoint
+    if run.callback(GoesBack):  # it keeps a checkpoint to go back to if the loss diverges
         count += 1
     return count
 

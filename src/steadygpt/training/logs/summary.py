@@ -1,10 +1,4 @@
-"""What `fit` prints before and after training: the plan, the result and what to do next.
-
-`text` is our data module's text, and is None for any other data module. Its card has its counts. An
-example is a text like a chat, which is one sequence, and its kind knows how to show it. A window is
-one training sequence, and a phase is a stretch of steps of one size. The stream describes the
-training loader. A stock network is ours, with no part replaced.
-"""
+"""What `fit` prints before and after training: the plan, the result and what to do next."""
 
 import logging
 import textwrap
@@ -54,7 +48,7 @@ def _print_rows(rows: list[Row]) -> None:
 
 
 def _example_kind(run: "Run") -> ExampleKind | None:
-    """Return the kind of example that the run's text has, or None for plain text and other data."""
+    """Return the handler of the run's structured data, like chats, or None if it has none."""
     text = text_of(run.trainer)
     return text.corpus.example_kind if text else None
 
@@ -84,27 +78,27 @@ class PlanPrinter(Callback):
 
 
 def _print_plan(run: "Run", module: LightningModule) -> None:
-    """Print a row for each part of the plan: where it runs, on what, how long and how fast."""
+    """Print an overview of the run: its folder, device, data, model, length and learning rate."""
     assert run.state.folder is not None
     print(row("Run", display.short(run.state.folder.path)))
 
     fast_paths = run.state.fast_paths or FastPaths()
     print(row("Device", _describe_devices(run, fast_paths.compiled)))
-    paths_taken = fast_paths.describe()
+    paths_taken = fast_paths.describe()  # the speed optimizations in use
     if paths_taken:
         print(row("Fast paths", display.wrapped(paths_taken)))
 
-    text = text_of(run.trainer)
+    text = text_of(run.trainer)  # None with a data module of the user's own
     print(row("Text", _describe_text(text) if text else f"from {type(run.data).__name__}"))
     kind = _example_kind(run)
-    if text and kind:
+    if text and kind:  # structured data, like chats
         print(row("Example", display.printable(kind.preview(text))))
 
     print(row("Model", f"{_describe_network(module)}, {count_parameters(module):,} parameters"))
     print(row("Length", _describe_length(run)))
     print(row("Rate", _describe_rates(run)))
     _print_rows(run.rows_of_addons)
-    if run.checkpoint:
+    if run.checkpoint:  # the run is resumed
         from steadygpt.training.logs.resumption import print_resumption
 
         print_resumption(run, run.checkpoint, _followed_schedule(run))
@@ -131,11 +125,11 @@ def _warnings(run: "Run") -> list[str]:
 
 
 def _warnings_on_text(run: "Run", text: TextOnDisk) -> list[str]:
-    """List the data card's warnings, the files left out, and the data settings without effect."""
-    card = text.card
+    """List warnings about the data: its own, files left out, and settings without effect."""
+    card = text.card  # the statistics of the tokenized text
     warnings = card.warnings()
     for source in card.sources:
-        newer_files = source.skipped_files.get(NEWER_THAN_THE_RUN)
+        newer_files = source.skipped_files.get(NEWER_THAN_THE_RUN)  # counts, keyed by the reason
         if newer_files:
             warnings.append(
                 f"Left out {counted(newer_files, 'file')} in {source.name}, {NEWER_THAN_THE_RUN}. "
@@ -148,6 +142,7 @@ def _warnings_on_text(run: "Run", text: TextOnDisk) -> list[str]:
             f"No effect, since the run ends at step {last_step:,}: "
             f"data.weight_changes at step {late_changes[0]:,}."
         )
+    # Only our own sampler can start the sequences at another offset in each epoch.
     if text.shift_windows and not isinstance(run.state.stream, StepStream):
         warnings.append("No effect, since the loader has no StepSampler: data.shift_windows.")
     return warnings
@@ -171,14 +166,14 @@ def _describe_devices(run: "Run", is_compiled: bool) -> str:
 
 def _describe_text(text: TextOnDisk) -> str:
     """Name the sources, count their tokens, and say how they are mixed and what was left out."""
-    card = text.card
+    card = text.card  # the statistics of the tokenized text
     names = ", ".join(source.name for source in card.sources)
     lines = [
         f"{names}: {card.parts['train'].tokens:,} training and {card.parts['val'].tokens:,} "
         f"validation tokens, vocabulary {card.vocab_size:,}"
     ]
     kind = text.corpus.example_kind
-    if kind:
+    if kind:  # structured data, like chats, adds lines of its own
         lines += kind.describe(text)
     # Each change maps a step to the sources' new weights, in the order of `names`.
     for step, weights in sorted(text.weight_changes.items()):
@@ -196,15 +191,15 @@ def _describe_text(text: TextOnDisk) -> str:
 
 
 def _describe_network(module: LightningModule) -> str:
-    """Give a network's family, depth and width, or the class of one of the user's own."""
+    """Give the architecture, depth and width of a GPT or a transformers model, else its class."""
     network = getattr(module, "network", module)
     shape = network.shape if isinstance(network, FamilyNetwork) else shape_of(network)
     if not shape:
         return type(network).__name__
     changed = "" if is_stock(network) else " with parts of your own"
     layers = counted(shape.n_layers, "layer")
-    kind = f"transformers' {shape.name}" if isinstance(shape, Family) else shape.architecture
-    return f"{kind}{changed}, {layers} of width {shape.emb_dim}"
+    name = f"transformers' {shape.name}" if isinstance(shape, Family) else shape.architecture
+    return f"{name}{changed}, {layers} of width {shape.emb_dim}"
 
 
 def _describe_length(run: "Run") -> str:
@@ -213,16 +208,17 @@ def _describe_length(run: "Run") -> str:
     processes = run.trainer.world_size
     lines = [_describe_steps(run)]
 
-    # A step is divided if it takes several batches, by gradient accumulation or over processes.
+    # A phase is a range of steps of one size, and a window is one training sequence. A step is
+    # divided if it takes several batches, by gradient accumulation or over processes.
     is_step_divided = length.batch_size != length.phases[0].windows_per_step
     if text_of(run.trainer) and is_step_divided:
-        batches_per_process = length.accumulation_after(0)
+        batches_per_process = length.accumulation_after(step=0)
         division = f"each step is {batches_per_process} x {length.batch_size} sequences"
         if processes > 1:
             division += f" in each of {processes} processes"
         lines.append(division)
 
-    for phase in length.phases[1:]:  # each later phase changes the size of a step
+    for phase in length.phases[1:]:
         if phase.first_step < length.steps:
             size = counted(phase.windows_per_step, "sequence")
             lines.append(f"after step {phase.first_step:,}, a step has {size}")
@@ -240,14 +236,14 @@ def _describe_steps(run: "Run") -> str:
     """Write a line like "200 steps of 8 x 64 tokens (5.6 epochs), validating every 50"."""
     length = run.state.length
     text = text_of(run.trainer)
-    windows_per_step = length.phases[0].windows_per_step
-    if not text:
-        batches_per_step = windows_per_step // length.batch_size
+    sequences = length.phases[0].windows_per_step  # in the run's first step
+    if not text:  # the user's own data module, whose sequence length is unknown
+        batches_per_step = sequences // length.batch_size
         step_size = counted(batches_per_step, "batch", "batches")
-    elif text.card.has_examples:
-        step_size = f"{windows_per_step} x at most {text.context_length} tokens"
+    elif text.card.has_examples:  # like chats, which vary in length
+        step_size = f"{sequences} x at most {text.context_length} tokens"
     else:
-        step_size = f"{windows_per_step} x {text.context_length} tokens"
+        step_size = f"{sequences} x {text.context_length} tokens"
 
     line = f"{counted(length.steps, 'step')} of {step_size}"
     if run.state.stream and run.state.stream.windows:  # else an epoch's size is unknown
@@ -262,14 +258,14 @@ def _describe_steps(run: "Run") -> str:
 def _followed_schedule(run: "Run") -> Any:
     """Return the module's `Schedule` if the optimizer really follows it, and else None.
 
-    The plan describes a schedule only then. The user may have named other classes, or written a
-    `configure_optimizers` that ignores it.
+    It may not if the user has set an optimizer or scheduler class of their own (`module.classes`),
+    or written a `configure_optimizers` that ignores it.
     """
     schedule = getattr(run.module, "lr_schedule", None)
     configs = run.trainer.lr_scheduler_configs
     if not schedule or not configs:
         return None
-    if "optimizer" in run.module.classes or "schedule" in run.module.classes:  # the user's own
+    if "optimizer" in run.module.classes or "schedule" in run.module.classes:
         return None
     # A scheduler that follows it is a `LambdaLR` that multiplies `peak_lr` by `factor(step)`.
     lr_lambdas = getattr(configs[0].scheduler, "lr_lambdas", ())
@@ -352,7 +348,7 @@ def print_summary(run: "Run", folder: RunFolder, sample: str, closing: Closing) 
 
     if folder.last.exists():
         _print_command_to_try(run, folder)
-        if closing.offers_training_on:
+        if closing.offers_training_on:  # true unless an add-on advises against training longer
             flags = _flags_to_train_on(run, record)
             print(row("Train on", resume_command(folder.last, run.settings, *flags)))
     _print_rows(closing.commands)
@@ -410,13 +406,12 @@ def _print_best(run: "Run", folder: RunFolder, record: dict[str, Any]) -> None:
 def _describe_best_scores(run: "Run") -> str:
     """Word the scores of the best validation, beginning with the one that is monitored."""
     scores = require(run.trainer, Scores)
-    # A format for each metric's name. The lines below may replace the monitored metric's format,
-    # and it still stays first.
+    # A format string for each metric. The monitored one stays first even if its format is replaced.
     formats = {scores.monitor: scores.monitor + " {:.4f}"}
     formats["val_loss"] = "validation loss {:.4f}"
     formats["val_bits_per_byte"] = "{:.4f} bits per byte"
     kind = _example_kind(run)
-    if kind:
+    if kind:  # structured data, like chats, has scores of its own
         formats |= kind.score_formats
     best = scores.best
     return ", ".join(form.format(best[name]) for name, form in formats.items() if name in best)
@@ -426,9 +421,9 @@ def _print_command_to_try(run: "Run", folder: RunFolder) -> None:
     """Print the command that has the trained model write text, if it can."""
     samples = run.callback(TextSamples)
     prompt = samples.prompt_for(run.module) if samples else None
-    if prompt is None:
+    if prompt is None:  # samples are off, or the module cannot generate text
         return
-    kind = _example_kind(run)
+    kind = _example_kind(run)  # structured data, like chats, has a command of its own
     name = kind.command if kind else "generate"
     flags = [*_network_flags(run), "--prompt", display.printable(prompt)]
     print(row(name.capitalize(), display.command(name, folder.path, *flags)))
@@ -444,7 +439,7 @@ def _network_flags(run: "Run") -> list[str]:
     if network:
         class_path = network["class_path"] if isinstance(network, dict) else network
         return ["--network", class_path]
-    if is_stock_module(run.module):
+    if is_stock_module(run.module):  # it can be rebuilt without the user's code
         return []
     # The module itself is the user's subclass, or ours with a part replaced.
     return ["--network", settings["class_path"] or "steadygpt.GPTModule"]

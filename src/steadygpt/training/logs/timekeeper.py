@@ -38,14 +38,14 @@ class Timekeeper(Callback):
         self.launches: list[Launch] = []  # one for each start or resume. The last is this one
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Begin the record of this launch, behind those of the run's earlier ones."""
+        """Append a `Launch`, the timings of this start or resume, to the run's earlier ones."""
         self._state = state_of(trainer)
         self._step = trainer.global_step
         assert self._state.folder is not None
         text = text_of(trainer)
         self._launch = Launch(
             first_step=self._step,
-            cache_hit=not text or text.corpus.from_cache,
+            cache_hit=not text or text.corpus.from_cache,  # we had nothing to tokenize
             tokens_per_step=0,  # until `write_timing`
             epochs=[Epoch(self._next_steps_epoch())],
         )
@@ -63,7 +63,7 @@ class Timekeeper(Callback):
         return min(finished_epochs, EPOCHS_APART) + 1
 
     def _switch_within_step(self, category: str) -> None:
-        """Switch the stopwatch. A launch's first step is slower, and is counted apart."""
+        """Count time as `category`, except in the slow first step after a start or resume."""
         is_first_step = self._step == self._launch.first_step
         stopwatch.switch("first_step" if is_first_step else category)
 
@@ -93,7 +93,7 @@ class Timekeeper(Callback):
         self._switch_within_step("optimizer")
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        """Count any step that has ended, and after an epoch's last, add up the epoch's seconds."""
+        """Count the optimizer step if this batch ended one. At an epoch's end, store its times."""
         stopwatch.switch("other")
         epoch = self._launch.epochs[-1]
         epoch.steps += trainer.global_step - self._step
@@ -117,9 +117,9 @@ def write_timing(trainer: Trainer) -> None:
     keeper = find(trainer, Timekeeper)
     if not (keeper and keeper.launches and state.folder and trainer.is_global_zero):
         return
-    launch = keeper.launches[-1]
+    launch = keeper.launches[-1]  # the timings since the latest start or resume
     launch.tokens_per_step = state.tokens_per_step(trainer.global_step)
-    launch.epochs[-1].add(stopwatch.take())
+    launch.epochs[-1].add(stopwatch.take())  # the seconds that are not yet recorded
     launch.step_seconds = require(trainer, StepLogger).steps.step_seconds()
     with suppress(OSError):  # a run must not fail for the sake of these figures
         write_launches(state.folder, keeper.launches)

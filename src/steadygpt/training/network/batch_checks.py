@@ -14,7 +14,7 @@ from steadygpt.training import distributed, loop
 from steadygpt.training.resume.seeding import keeping_random_state
 from steadygpt.training.scores.metrics import keeping_metrics
 
-CONFIDENT_LOGIT = 5.0  # of the token that a stand-in predicts, where all others have 0
+CONFIDENT_LOGIT = 5.0  # in made-up logits, that of the predicted token. All others are 0
 
 
 def require_known_tokens(batch: list[Tensor], vocab_size: int) -> None:
@@ -43,7 +43,7 @@ def require_shifted_targets(module: Any, batch: Any) -> None:
     except Exception:  # a user's step may not run on made-up logits, and then nothing is proved
         rewards_copying = False
     if distributed.in_any(repeats_inputs and rewards_copying):
-        raise agreed(
+        raise agreed(  # marks an error that every process raises, so that not all of them print it
             UserError(
                 "The first batch's targets equal its inputs, so the model would learn to copy the "
                 "token that it is given, and its loss would be false. transformers shifts the "
@@ -83,6 +83,7 @@ def _loss_if_predicting(module: Any, batch: Any, ahead: int) -> float:
         # A forward hook's result replaces the network's output. `arguments` is the network's input.
         tokens = arguments[0].long()
         predicted = tokens.roll(-ahead, dims=-1).unsqueeze(-1)  # (batch, time, 1)
+        # All logits are 0, except for a high one at the predicted token.
         return torch.zeros_like(logits).scatter(-1, predicted, CONFIDENT_LOGIT)
 
     fuses_loss = module.fuses_loss

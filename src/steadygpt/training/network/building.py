@@ -1,9 +1,7 @@
 """Building the module's network from its settings, and preparing it for the devices.
 
-`settings` are the module's `model.*`, and a shape holds a network's sizes. `own` is the user's
-class of `model.network`, or None for the built-in GPT. A deferred network is built on the meta
-device, as shapes alone, and gets its memory and weights later. So a large one can be checked and
-sharded first. Adapters are LoRA's trained additions to frozen weights.
+A large network is "deferred": it is built on the meta device and gets its memory and weights later,
+so that it can be checked and sharded first.
 """
 
 import math
@@ -39,15 +37,15 @@ from steadygpt.training.text.on_disk import text_of, tokenizer_of
 
 Weights = Callable[[], Iterable[tuple[str, Tensor]]]  # gives a network's weights, with their names
 
-# The fewest parameters at which the built-in network is built as shapes alone, if it may be.
+# The fewest parameters at which the built-in network is built on the meta device.
 _deferred_from: ContextVar[float] = ContextVar("deferred_from", default=math.inf)
 
 
 @contextmanager
 def deferring_weights(fewest_parameters: float) -> Iterator[None]:
-    """Let the built-in network take no memory until `materialize`, if it is at least that large.
+    """Within the block, build a built-in GPT of `fewest_parameters` or more on the meta device.
 
-    Whatever else a module makes meanwhile is real.
+    It takes no memory until `materialize`. Any other layers of the module are allocated as usual.
     """
     token = _deferred_from.set(fewest_parameters)
     try:
@@ -57,7 +55,7 @@ def deferring_weights(fewest_parameters: float) -> Iterator[None]:
 
 
 def is_large_enough_to_defer(shape: Architecture) -> bool:
-    """Tell whether a built-in network of this shape is large enough to be deferred.
+    """Tell whether a built-in network of this shape is so large that it starts on the meta device.
 
     `deferring_weights` sets that size, and outside its block no network is.
     """
@@ -79,8 +77,8 @@ def check_network_settings(settings: Mapping[str, Any], own: Any, is_new_run: bo
 
     `own` is the user's class of `model.network`, if there is one.
     """
-    is_gpt = not own or takes_shape(own)  # a subclass of the GPT that is built from a shape
-    for addon in seams.addons_with(AddsAdapters):
+    is_gpt = not own or takes_shape(own)  # our GPT, or a subclass that takes an `Architecture`
+    for addon in seams.addons_with(AddsAdapters):  # LoRA checks its own settings
         addon.check_settings(settings, is_gpt, is_new_run)
     if not is_gpt and (settings["init_from"] or settings["activation_checkpointing"]):
         raise UserError(
@@ -111,16 +109,16 @@ class WeightsSource:
 def build_network(
     settings: MutableMapping[str, Any], own: Any, family: Mapping[str, Any] | None = None
 ) -> tuple[Any, WeightsSource]:
-    """Build the network that the settings describe, or the user's `own`, with any adapters.
+    """Build the network, with any LoRA adapters. Return it and the source of its first weights.
 
-    `family` describes a model that transformers runs, as a checkpoint has stored it. Such a model
-    is built without its weights, for the checkpoint to fill them in. `settings` are updated with
-    the sizes of any model of `init_from`.
+    `own` is the user's class of `model.network`, if any. `family` is a checkpoint's description of
+    a transformers model, which is built without weights for the checkpoint to fill in. `settings`
+    are updated with the sizes of any model of `init_from`.
     """
     check_network_settings(settings, own)
     network: GPT | FamilyNetwork
     with stopwatch.during("building"):
-        if own and not takes_shape(own):  # it is no subclass of the GPT
+        if own and not takes_shape(own):  # it is not a GPT that takes an `Architecture`
             return own(settings["vocab_size"], settings["context_length"]), WeightsSource()
         if settings["init_from"]:
             from steadygpt.training.network.from_base import build_from_base
@@ -135,7 +133,7 @@ def build_network(
             settings["family"] = asdict(network.shape)
         for addon in seams.addons_with(ChangesNetwork):
             addon.change_network(network, settings)
-        # An add-on may have just added LoRA adapters, which the deferred weights must cover too.
+        # A network on the meta device gets its weights later, and so must any adapters just added.
         if source.deferred and isinstance(network, GPT) and has_adapters(network):
             source.deferred = _with_adapters(network, source.deferred)
 
@@ -153,7 +151,7 @@ def _build_from_scratch(
 ) -> tuple[GPT, WeightsSource]:
     """Build a new GPT, or the user's subclass of it, to be trained from random weights.
 
-    A large built-in GPT is deferred: it comes back without weights, together with a source that
+    A large built-in GPT is deferred: it comes back on the meta device, together with a source that
     draws them later. Any other has its weights already, and its source is empty.
     """
     if subclass:  # never deferred, since its `__init__` may set weights in its own way
@@ -171,7 +169,7 @@ def _build_from_scratch(
 
 
 def _with_adapters(gpt: GPT, frozen_weights: Weights) -> Weights:
-    """Extend a deferred GPT's source of initial weights with the weights of its LoRA adapters.
+    """Extend the function that gives a meta-device GPT its weights, to cover its LoRA adapters.
 
     Only the adapters' add-on knows how to initialize them, so any value that `frozen_weights`
     yields for an adapter is dropped.
@@ -192,8 +190,8 @@ def _with_adapters(gpt: GPT, frozen_weights: Weights) -> Weights:
 def prepare_network(module: Any) -> None:
     """Make a built network ready for its devices. `configure_model` calls this.
 
-    It sets up activation checkpointing, takes the fast paths, and shards the network, in that
-    order. A deferred network gets its weights at the end.
+    It sets up activation checkpointing, speed optimizations like compiling, and sharding, in that
+    order. A network that was built on the meta device gets its weights at the end.
     """
     trainer = trainer_of(module)
     can_recompute = isinstance(module.network, GPT | FamilyNetwork)
@@ -230,8 +228,8 @@ def _take_fast_paths(module: Any, trainer: Trainer) -> None:
 
 
 def materialize(module: Any) -> None:
-    """Give a network that was built as shapes alone its memory and its first weights."""
-    deferred = module.weights_source.deferred
+    """If the network is still on the meta device, allocate it and give it its first weights."""
+    deferred = module.weights_source.deferred  # a function that yields the weights, or None
     if deferred:
         with stopwatch.during("building"):
             module.network.materialize(deferred())
@@ -279,17 +277,17 @@ def wants_compiling(module: Any) -> bool:
 def _flops_to_speed_up(module: Any) -> float:
     """Estimate the FLOPs of the whole run, by which `auto` decides whether to compile.
 
-    Return 0 if compiling would not speed the run up. The estimate goes by the steps that the run
-    began with (`horizon`), so that a lengthened run makes the same choice as before.
+    Return 0 if compiling would not speed the run up. The steps counted are `decay_steps` if set,
+    and else those that the run began with (`horizon`), so that a lengthened run decides as before.
     """
     state = state_of(module.trainer)
     text = text_of(module.trainer)
-    # Only plain text has batches of one shape. Each other shape would be compiled anew.
+    # Batches of the user's own data, or of examples like chats, may vary in shape and so recompile.
     if not text or text.card.has_examples:
         return 0.0
     if not state.planned:  # the run's length is unknown
         return 0.0
-    if isinstance(module.network, FamilyNetwork):  # it may not compile, or gain nothing
+    if isinstance(module.network, FamilyNetwork):  # a transformers model may fail, or gain nothing
         return 0.0
     steps = module.hparams["decay_steps"] or state.horizon
     sequences = state.length.windows_before(steps)

@@ -1,8 +1,4 @@
-"""Refusing a network that looks ahead: it reads what it is to predict, so its loss is false.
-
-A leak is a logit that changes with a later token. The functions here pass one around as the words
-that describe it, and None means that there is none.
-"""
+"""Refusing a network that looks ahead: it reads what it is to predict, so its loss is false."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -35,13 +31,14 @@ def require_causal(
     """Change the end of a sequence, and refuse the module if an earlier logit changes with it.
 
     The module is tried in evaluation and in training mode, and is left as it was. Returns the
-    reason if the check could not be made in one of the modes, and else None.
+    reason if the check could not be made in one of the modes, and else None. `precision` gives the
+    run's autocast context.
     """
     device = next(module.parameters()).device
     reason_not_made = None
     with keeping_random_state(device), _without_faint_weights(module):
         for training in (False, True):
-            leak = None
+            leak = None  # or a description of how a later token changes an earlier logit
             try:
                 leak = _leak_in_either_precision(module, vocab_size, length, training, precision)
             except SteadyError:
@@ -69,9 +66,9 @@ def _not_causal(leak: str, training: bool) -> UserError:
 def _leak_in_either_precision(
     module: nn.Module, vocab_size: int, length: int, training: bool, precision: Precision
 ) -> str | None:
-    """Look for a leak in full precision, or in the run's precision if the module needs that.
+    """Describe how a later token changes an earlier logit (a leak), or return None if none does.
 
-    `precision` gives the context of the run's precision.
+    Full precision is tried first, and the run's autocast context, `precision`, if that fails.
     """
     try:  # without autocast, whose rounding would hide a faint leak
         return _find_leak(_RepeatablePass(module, vocab_size, training, nullcontext), length)
@@ -102,7 +99,7 @@ class _RepeatablePass(nn.Module):
     def _widen_rounding(self, layer: nn.Module, inputs: Any, output: Any) -> None:
         """Raise `self.rounding` if a layer computes in a coarse type, like bf16.
 
-        This is a forward hook on every layer. It keeps such rounding from passing for a leak.
+        This is a forward hook on every layer. It keeps rounding from being taken for look-ahead.
         """
         if isinstance(output, Tensor) and output.is_floating_point():
             layer_rounding = SAFETY_FACTOR * torch.finfo(output.dtype).eps
@@ -112,9 +109,9 @@ class _RepeatablePass(nn.Module):
         """Turn tokens (1, time) into logits (time, vocabulary). Refuse output of another shape."""
         for layer in self.module.modules():
             # BatchNorm stays in evaluation mode. In training mode it would average over this one
-            # sequence, which looks like a leak. In a real batch, one token barely moves the mean.
+            # sequence, and so seem to look ahead. In a real batch, one token barely moves the mean.
             layer.training = self.in_training and not isinstance(layer, _BatchNorm)
-        reseed(tokens.device, SEED_PLACE)
+        reseed(tokens.device, SEED_PLACE)  # the same seed in every pass
         with torch.no_grad(), self.precision(), register_module_forward_hook(self._widen_rounding):
             logits = self.module(tokens)
 
@@ -138,7 +135,7 @@ def _find_leak(module: _RepeatablePass, length: int) -> str | None:
 
     Several cuts are tried. Return a description of the earliest leak, or None if there is none.
     """
-    forward = forward_of(module)
+    forward = forward_of(module)  # moves the tokens to the module's device, and calls the module
     vocab_size = module.vocab_size
     generator = torch.Generator().manual_seed(0)
     # Two draws of shape (1, length): the sequence, and an offset by which to change each token.
@@ -148,7 +145,7 @@ def _find_leak(module: _RepeatablePass, length: int) -> str | None:
     logits = forward(tokens)  # (time, vocabulary)
     # Some kernels are not deterministic. A second pass over the same tokens measures that noise.
     noise = float((forward(tokens) - logits).abs().max())
-    # Rounding grows with the largest logit. A huge logit only bans a token, so the size is capped.
+    # Rounding grows with the largest logit. The cap ignores huge values that mask a token out.
     logit_size = float(logits.abs().max().clamp(max=LARGEST_LOGIT))
 
     # Cut early, where one token counts the most, and late. The two cuts in the middle lie on and
@@ -171,7 +168,7 @@ def _find_leak(module: _RepeatablePass, length: int) -> str | None:
 def _without_faint_weights(module: nn.Module) -> Iterator[None]:
     """Give the weights that are at or near zero random values, inside the `with` block.
 
-    A layer that starts at zero passes nothing on, so its leak would show only after some training.
+    A layer that starts at zero passes nothing on, so it could look ahead unnoticed until trained.
     """
     originals = []  # each faint weight, with a copy of its values
     for parameter in module.parameters():

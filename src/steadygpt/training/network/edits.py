@@ -17,7 +17,7 @@ from steadygpt.training.network.building import deferring_weights
 
 
 def copies_weights(module: LightningModule) -> bool:
-    """Tell whether the module holds a copy of its deferred network's weights.
+    """Tell whether a module whose network is on the meta device has copied any of its weights.
 
     Such a copy, like a frozen teacher, shows as a tensor on the meta device outside the network.
     """
@@ -43,8 +43,8 @@ def copies_weights(module: LightningModule) -> bool:
 def sets_weights(module_class: type) -> bool:
     """Build a tiny module, and tell whether its `__init__` changes, adds or freezes weights.
 
-    A deferred network has no values that could show such an edit, but the tiny network has. If the
-    tiny module cannot be built, return True, so that the real module is built in full.
+    A large network is built on the meta device, where such an edit would be lost. If the tiny
+    module cannot be built, return True, so that the real module is built with its weights.
     """
     never_deferring = deferring_weights(fewest_parameters=math.inf)
     try:
@@ -53,6 +53,7 @@ def sets_weights(module_class: type) -> bool:
     except Exception:  # an edit may fit only the real sizes
         return True
     adds_weights = len(tiny.state_dict()) > len(tiny.network.state_dict())
+    # No layer has been added or replaced, and the weights are those that the GPT draws itself.
     is_as_built = is_stock(tiny.network) and has_initial_weights(tiny.network)
     freezes_weights = not all(weight.requires_grad for weight in tiny.parameters())
     return adds_weights or not is_as_built or freezes_weights

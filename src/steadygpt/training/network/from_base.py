@@ -1,8 +1,4 @@
-"""Building a network with the shape and the weights of the base model, `model.init_from`.
-
-A shape holds a network's sizes. A base of another family is one that transformers runs, in place of
-our GPT. A window is one training sequence.
-"""
+"""Building a network with the shape and the weights of the base model, `model.init_from`."""
 
 import logging
 from collections.abc import Iterator, Mapping, MutableMapping
@@ -30,17 +26,17 @@ log = logging.getLogger(__name__)
 def build_from_base(
     settings: MutableMapping[str, Any], subclass: type[GPT] | None
 ) -> tuple[GPT | FamilyNetwork, WeightsSource]:
-    """Build the base's network, or the user's subclass of the GPT, with the base's weights.
+    """Build the model of `init_from` (the base), or the user's GPT subclass, with its weights.
 
     `settings` are the module's, and are changed to hold the base's sizes. A large GPT is returned
-    as shapes alone, and the `WeightsSource` then reads its weights later.
+    on the meta device, and the `WeightsSource` then reads its weights later.
     """
     base = open_model(settings["init_from"])
     source = WeightsSource()
     if base.has_tokenizer:
         source.tokenizer = base.tokenizer.definition
         source.conventions = conventions_of(base)
-    if base.family and not subclass:
+    if base.family and not subclass:  # an architecture that transformers runs, and not our GPT
         family = _fitted_to_run(base.family, base, settings)
         return _build_family(base, family, settings), source
 
@@ -50,9 +46,9 @@ def build_from_base(
     shape = replace(_fitted_to_run(shape, base, settings), dropout=settings["dropout"])
 
     # From here on the settings describe the network, and the base is not needed to build it again.
-    window_length = settings["context_length"]  # the run's, which the next line overwrites
+    sequence_length = settings["context_length"]  # the run's, which the next line overwrites
     settings.update(asdict(shape))
-    settings["context_length"] = window_length
+    settings["context_length"] = sequence_length
     settings["max_context_length"] = shape.context_length
     settings["init_from"] = None
 
@@ -77,7 +73,7 @@ def build_from_base(
 def _build_family(
     base: StoredModel, family: Family, settings: MutableMapping[str, Any]
 ) -> FamilyNetwork:
-    """Build a model of another family with the base's weights, and note its sizes in `settings`."""
+    """Build a transformers model with the pretrained weights, and put its sizes in `settings`."""
     settings.update(family.as_settings())
     settings["vocab_size"] = family.vocab_size
     settings["max_context_length"] = family.context_length
@@ -90,9 +86,9 @@ def _build_family(
 
 
 def _fitted_to_run(shape: AnyShape, base: StoredModel, settings: Mapping[str, Any]) -> AnyShape:
-    """Return the base's shape, grown to hold the run's vocabulary and context."""
+    """Return the pretrained model's sizes, grown to hold the run's vocabulary and context."""
     if base.has_tokenizer:
-        # Data like chats may add a few special tokens to the base's tokenizer. A larger vocabulary
+        # Data like chats may add up to `MOST_FRAMING_TOKENS` special tokens. A larger vocabulary
         # means another tokenizer, which `NetworkChecks` refuses later.
         run_vocab_size = settings["vocab_size"]
         added_tokens = run_vocab_size - base.tokenizer.vocab_size

@@ -1,8 +1,6 @@
 """Trying the network before the first step, and keeping its fast paths up to date in each.
 
 A fast path is a quicker way to compute the same numbers, like a compiled block or another kernel.
-The stock GPT is ours, with nothing subclassed or replaced. A launch is one start of the command, of
-which a resumed run has several.
 """
 
 import logging
@@ -28,7 +26,7 @@ from steadygpt.training.resume.steps import Steps, dry_run, takes_blank_batch
 from steadygpt.training.state import state_of
 from steadygpt.training.text.on_disk import TextOnDisk, text_of
 
-# The parameters times the tokens that a trial pass of the stock GPT may cost, by the device's type.
+# The parameters times the tokens that a trial pass of our unchanged GPT may cost, by device type.
 # Any other network is tried on its whole context.
 TRIAL_COST_LIMITS = {"cpu": 1e8, "cuda": 1e11}
 FEWEST_TRIED_TOKENS = 8
@@ -57,9 +55,9 @@ class NetworkChecks(Callback):
         return {"checks_not_made": self.not_made}
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        """Keep torch from choosing cuDNN's attention, and refuse data of another tokenizer."""
+        """Turn cuDNN's attention off where it may be slow, and refuse data of another tokenizer."""
         # On an H100 torch chooses cuDNN's attention by itself, which is slow if batch shapes vary.
-        # The GPT turns cuDNN on for itself, as a fast path, and only once that has been tried.
+        # It is also turned off for a GPT, which enables it for itself once it has passed a trial.
         has_one_batch_shape = validation_shape(trainer) is not None  # true only of our plain text
         is_gpt = bool(shape_of(pl_module.network))  # only a GPT or its subclass has a shape
         is_left_to_torch = has_one_batch_shape and not is_gpt
@@ -79,30 +77,30 @@ class NetworkChecks(Callback):
     on_exception = teardown
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
-        """Store the fast paths that the run takes, so that it resumes on the same."""
+        """Store which speed optimizations the run uses, so that it resumes with the same ones."""
         fast_paths = state_of(trainer).fast_paths
         if fast_paths:
             checkpoint.setdefault(OUR_KEY, {})["fast_paths"] = fast_paths.as_recorded()
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
-        """Keep a resumed run to the fast paths that it had, so that its numbers go on the same.
+        """Limit a resumed run to the speed optimizations that it had, so that it resumes exactly.
 
-        If the user has changed `model.fast_gpu`, the run takes those that this launch has proved.
+        If the user has changed `model.fast_gpu`, the run uses all that have just passed the trial.
         """
         state = state_of(trainer)
-        proved = state.fast_paths  # by this launch's trial
+        proved = state.fast_paths  # the optimizations that have just been tested on this device
         recorded = checkpoint.get(OUR_KEY, {}).get("fast_paths")
         setting = pl_module.hparams["fast_gpu"]
         stored_setting = checkpoint.get("hyper_parameters", {}).get("fast_gpu", setting)
         is_same_setting = stored_setting == setting
         if loop.is_resuming(trainer) and is_same_setting and recorded and proved:
             state.fast_paths = proved.resuming(recorded)  # the paths that both have
-            # The network is set up for all the proved paths, so set it up again for the fewer.
+            # The network is set up for all the proved paths, so set it up again if fewer remain.
             if state.fast_paths.taken != proved.taken:
                 state.fast_paths.apply(pl_module.network, validation_shape(trainer))
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        """Refuse a network that is unprepared or looks ahead, and warn of what is left out."""
+        """Refuse a network that is not set up or looks ahead. Warn of dropped optimizations."""
         fast_paths = state_of(trainer).fast_paths
         # Our `configure_model` sets the fast paths, so None means that it has not run.
         if fast_paths is None and _needs_preparing(trainer, pl_module):
@@ -127,7 +125,7 @@ class NetworkChecks(Callback):
         state = state_of(trainer)
         self._fast_paths = state.fast_paths or FastPaths()
         self._steps = require(trainer, Steps)
-        # Only the batches of the user's own loader need checking.
+        # Batches that come unchanged from our own loader need no check, so they count as checked.
         self._has_checked_batch = bool(state.stream and state.stream.gives_our_windows)
         # A step on zeros compiles the network. It also settles the order in which DDP adds up the
         # gradients, which an exact resume needs with three or more processes (see `dry_run`).
@@ -150,14 +148,14 @@ class NetworkChecks(Callback):
         argument_count = len(signature(training_step).parameters)
         arguments = (batch, batch_index)[:argument_count]
         with stopwatch.during("compiling" if self._fast_paths.compiled else "first_step"):
-            self._fast_paths.begin_step(module.network)
+            self._fast_paths.begin_step(module.network)  # may cache casts of the weights
             dry_run(trainer, lambda: training_step(*arguments))
             self._fast_paths.end_step(module.network)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        """Check each batch's device and the first one's tokens, and begin a step's fast paths."""
+        """Check each batch's device and the first one's tokens. Cache weight casts for a step."""
         if is_pair(batch):  # of inputs and targets
             require_on(trainer.strategy.root_device, "a batch", batch)
         if not self._has_checked_batch:
@@ -168,7 +166,7 @@ class NetworkChecks(Callback):
                 batch_checks.require_known_tokens(batch, pl_module.hparams["vocab_size"])
             batch_checks.require_shifted_targets(pl_module, batch)
         if self._steps.begins_step:
-            # This casts the weights once for all the step's batches, if that fast path is taken.
+            # If enabled, this casts the weights once per step. Autocast would do so for each batch.
             self._fast_paths.begin_step(pl_module.network)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
@@ -200,7 +198,7 @@ def _needs_preparing(trainer: Trainer, module: Any) -> bool:
 
 
 def _context_length(trainer: Trainer, module: Any) -> int:
-    """Return the length of our text's windows, or for other data, the module's own setting."""
+    """Return the length of our text's sequences, or for other data, the module's own setting."""
     text = text_of(trainer)
     return text.context_length if text else module.hparams["context_length"]
 
@@ -208,7 +206,7 @@ def _context_length(trainer: Trainer, module: Any) -> int:
 def _try_network(trainer: Trainer, module: Any) -> str | None:
     """Refuse a network that looks ahead. Return the reason if the check could not be made.
 
-    None means that the network has passed, or is not meant to predict the next token. The stock GPT
+    None means that the network has passed, or is not meant to predict the next token. Our own GPT
     is tried too, since its source may have been edited.
     """
     network = module.network
@@ -220,7 +218,7 @@ def _try_network(trainer: Trainer, module: Any) -> str | None:
     text = text_of(trainer)
     vocab_size = text.vocab_size if text else module.hparams["vocab_size"]
     length = _context_length(trainer, module)
-    if is_stock_module(module):
+    if is_stock_module(module):  # no part has been added or replaced
         # Our GPT takes any length, so a large GPT is tried on a short sequence to save time. A pass
         # costs its parameters times its tokens.
         cost_limit = TRIAL_COST_LIMITS.get(

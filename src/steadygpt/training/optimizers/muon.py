@@ -66,7 +66,7 @@ def orthogonalize_by_gram(x: Tensor) -> Tensor:
 
 
 def _quintic_factor(gram: Tensor) -> Tensor:
-    """Compute A I + B gram + C gram^2, by which one round multiplies x."""
+    """Compute A I + B gram + C gram^2, by which one Newton-Schulz round multiplies the matrix."""
     factor = torch.baddbmm(gram, gram, gram, beta=B, alpha=C)  # B gram + C gram^2
     factor.diagonal(dim1=1, dim2=2).add_(A)  # + A I
     return factor
@@ -191,7 +191,7 @@ class MuonAdamW(torch.optim.Optimizer):
             self._update_together(params, group)
 
     def _init_muon_state(self, p: Tensor, group: dict[str, Any]) -> None:
-        """Begin a weight's momentum at zero, and for NorMuon the running size of each row."""
+        """Zero a weight's momentum, and with `neuron_norm` each row's running mean square."""
         self.state[p]["momentum"] = torch.zeros_like(p)
         if group["neuron_norm"]:
             # A convolution has a row for each output. Any other weight is (..., rows, columns).
@@ -238,9 +238,10 @@ class MuonAdamW(torch.optim.Optimizer):
 
         `parts` are those matrices, each (rows, columns). Joined by rows, they cover the weight.
         """
-        if group["neuron_norm"]:
+        if group["neuron_norm"]:  # NorMuon, which evens out the norms of the rows
             parts = self._with_even_rows(p, parts)
-        if len(parts) == 1:  # put the shape's factor into the rate, to save a pass over the matrix
+        # `_shape_scale` enlarges the update of a tall matrix, whose rows come out shorter.
+        if len(parts) == 1:  # scaling the rate instead saves a pass over the matrix
             update = parts[0]
             rate = group["lr"] * _shape_scale(update)
         else:
@@ -250,7 +251,7 @@ class MuonAdamW(torch.optim.Optimizer):
         p.add_(shard_like(p, update.reshape(p.shape)), alpha=-rate)
 
     def _with_even_rows(self, p: Tensor, parts: list[Tensor]) -> list[Tensor]:
-        """Apply NorMuon to each matrix of a weight's update, and keep the rows' running sizes."""
+        """Even out the row norms in each matrix of an update (NorMuon), and store the new state."""
         stored = self.state[p]["mean_square"]  # a running mean of each row's squared norm
         mean_square = full_tensor(stored)  # `stored` itself, or under FSDP a gathered copy
         # `_normalize_neurons` updates `mean_square` in place, through a view of each matrix's rows.
