@@ -73,7 +73,7 @@ class Run:
         self.data = data
         self.trainer = trainer
         self.start = start
-        # Any URL among the settings has been downloaded by now, so its secret is not needed again.
+        # The settings as `config.yaml` has them. URLs are downloaded by now, so drop their secrets.
         self.settings = without_secrets(start.stored)
         self.checkpoint = start.checkpoint  # from which the next `trainer.fit` goes on
         self.has_steps_left = False
@@ -115,15 +115,14 @@ class Run:
 
     @contextmanager
     def opened(self, build_logger: Callable[[RunFolder], Logger]) -> Iterator[None]:
-        """Plan the run, join its processes, and hold its folder while the block trains.
+        """Size the run's steps, connect its processes, and lock its folder while the block trains.
 
-        The folder is opened last, so that a mistake leaves nothing behind.
-
+        The folder is opened last, so that a mistake in the settings leaves nothing behind.
         `build_logger` makes the run's own logger for that folder. If a resumed run has ended
         already, the block runs with `has_steps_left` false.
         """
         trainer = self.trainer
-        # `storage_for` is None for a local path, and else the remote storage behind the path.
+        # With remote storage, the other processes must wait out the first one's slow transfers.
         is_remote = any(storage_for(path) for path in (self.root, self.ckpt_path) if path)
         is_trial = trainer.fast_dev_run  # type: ignore[attr-defined]
 
@@ -154,7 +153,10 @@ class Run:
             yield
 
     def _plan(self) -> None:
-        """Plan the steps, and raise now whatever `trainer.fit` would raise later."""
+        """Work out the number and sizes of the steps, and raise what `trainer.fit` would later.
+
+        A resumed run first takes its seed and its text from the checkpoint.
+        """
         module = self.module
         trainer = self.trainer
         if self.checkpoint:
@@ -167,7 +169,7 @@ class Run:
             from steadygpt.training.resume.taking_up import refuse_other_data
 
             refuse_other_data(trainer, self.checkpoint.path)
-            if self.start.is_branch:
+            if self.start.is_branch:  # a new run that continues from another run's checkpoint
                 from steadygpt.training.resume.reopening import plan_branch
 
                 plan_branch(trainer, self.checkpoint)
@@ -190,7 +192,7 @@ class Run:
 
         Each key names its fact in the message with which a disagreement is refused.
         """
-        may_differ = OF_ONE_LAUNCH + _OF_ONE_MACHINE
+        may_differ = OF_ONE_LAUNCH + _OF_ONE_MACHINE  # settings that a resume drops, and paths
         settings = flatten(self.settings)
         text = text_of(self.trainer)
         return {
@@ -203,10 +205,11 @@ class Run:
     def _open_folder(self, held: ExitStack) -> RunFolder | None:
         """Have the first process open the folder, and give it to the others.
 
-        Return None if the resumed run has no steps left to train.
+        Until `held` closes, the folder stays locked and stop signals are deferred, so that none
+        cuts a write short. Return None if the resumed run has no steps left to train.
         """
         clean_stop = self.callback(CleanStop)
-        if clean_stop:  # from here on a signal must not cut a write short
+        if clean_stop:
             held.enter_context(clean_stop.taking_signals())
         return distributed.from_first(partial(open_folder, self, held), is_slow=True)
 
@@ -235,13 +238,13 @@ class Run:
         """
         trainer = self.trainer
         with explaining_failures(folder, self.checkpoint):
-            require_shared(folder)
+            require_shared(folder)  # every machine must see it
             self.state.folder = folder
             self.has_steps_left = True
             if self.settings["trainer"]["logger"] is not False and not trainer.barebones:
                 keep_loggers_inside(folder, trainer.loggers)
                 if trainer.is_global_zero:
-                    date_event_files_before_now(folder)
+                    date_event_files_before_now(folder)  # so TensorBoard reads the new file last
                 trainer.loggers = [*as_list(build_logger(folder)), *trainer.loggers]
             # Lightning refuses to build a barebones Trainer with a `Recorder`, so it is added now.
             if trainer.barebones:
@@ -277,7 +280,7 @@ class Run:
             gc.collect()  # the old DDP wrapper must let go of the weights
             resume_from(trainer, self.module, self.checkpoint)
             if trainer.is_global_zero:
-                date_event_files_before_now(self.state.folder)
+                date_event_files_before_now(self.state.folder)  # so TensorBoard reads new ones last
         try:
             yield
             self.has_steps_left = False
@@ -288,7 +291,7 @@ class Run:
             try:
                 self.checkpoint = rescuer.go_back(trainer, blow_up)
             except RunError as error:
-                # The rescuer has given up. If it raised the blow-up itself, `run.json` has that.
+                # The rescuer has given up. `run.json` has `blow_up` already, but not a new error.
                 if error is not blow_up:
                     record_giving_up(trainer, error)
                 raise
@@ -301,8 +304,8 @@ class Run:
         self.module.to(trainer.strategy.root_device)  # Lightning's teardown has moved it to the CPU
         samples = self.callback(TextSamples)
         sample = samples.of_best(trainer, self.module) if samples else ""
-        store_of(trainer.strategy).wait()  # for the last record, which waits for the last save
-        closing = Closing()
+        store_of(trainer.strategy).wait()  # for a background save, and `run.json` after it
+        closing = Closing()  # collects the add-ons' lines for the summary
         for addon in seams.addons_with(SeesEnding):
             addon.on_ended(self, folder, closing)
         if trainer.is_global_zero:

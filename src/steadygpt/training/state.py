@@ -57,10 +57,10 @@ class RunState:
         return self.planned
 
     def tokens_per_step(self, step: int) -> int:
-        """Return the mean number of tokens in a step, over the run's first `step` steps."""
+        """Return the mean tokens per step over the first `step` steps, whose sizes may differ."""
         steps = max(1, step)  # before any step is done, the first step's size serves
-        tokens_read = self.length.windows_before(steps) * self.tokens_per_window
-        return round(tokens_read / steps)
+        sequences_read = self.length.windows_before(steps)
+        return round(sequences_read * self.tokens_per_window / steps)
 
     def sizes_until(self, step: int) -> dict[str, Any]:
         """Return the entries of `run.json` that say how large the steps have been so far.
@@ -80,8 +80,8 @@ class RunState:
         augmented_share = self.stream.augmented_share if self.stream else 0
         if not augmented_share:
             return 0
-        # Measure the share along the learning-rate schedule. If the run's length has changed on the
-        # way, the schedule was stretched (`changes`), and augmentation's end moves with it.
+        # Measure the share along the learning-rate schedule, whose original length is `horizon`.
+        # `changes` lists later changes of the run's length, which move augmentation's end too.
         schedule = getattr(trainer.lightning_module, "lr_schedule", None)
         if schedule:
             is_stretched = bool(schedule.changes)

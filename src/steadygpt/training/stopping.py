@@ -50,6 +50,7 @@ class ResumableEarlyStopping(EarlyStopping):
         mode: Mode = EarlyStoppingSettings.mode,
     ) -> None:
         EarlyStoppingSettings(patience, min_delta, monitor, mode)  # which checks them
+        # A patience of 0 counts as 1, or the run would be `exhausted` before it has trained.
         super().__init__(
             monitor=monitor,
             mode=mode,
@@ -172,7 +173,7 @@ class CleanStop(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         """Save and stop between two steps, if any process has a reason to."""
-        if not self._steps.begins_step:
+        if not self._steps.begins_step:  # in the middle of gradient accumulation
             return
         # `_NO_REASON` is the lowest value, so one process's reason stops them all.
         reason = distributed.highest(self._reason_to_stop())  # over all processes

@@ -62,7 +62,7 @@ def trainer_options(settings: Settings, **stated: Any) -> dict[str, Any]:
     options = settings.trainer | stated
     callbacks = _without_unused_callbacks(as_list(options["callbacks"]), options, settings)
     plugins = _with_checkpoint_io(as_list(options["plugins"]), settings)
-    device = settings.start.device
+    device = settings.start.device  # None when planning for hardware that this machine lacks
     is_cpu = device is not None and device.type == "cpu"
     is_sharded = options["strategy"] in SHARDED  # that strategy takes no other precision plugin
     if options["precision"] == "bf16-mixed" and is_cpu and not is_sharded:
@@ -79,7 +79,7 @@ def trainer_options(settings: Settings, **stated: Any) -> dict[str, Any]:
         "enable_model_summary": bool(options["enable_model_summary"]),
         "enable_autolog_hparams": False,  # `fit` logs all the settings, not only the model's
         "default_root_dir": Place(root).path() if root else root,
-        "max_time": None,  # `CleanStop` keeps it, since Lightning's timer may stop inside a step
+        "max_time": None,  # `CleanStop` enforces it, since Lightning's timer may stop mid-step
     }
     _set_torch_switches(options["deterministic"], device)
     return options
@@ -155,7 +155,7 @@ def _set_torch_switches(is_deterministic: bool, device: torch.device | None) -> 
 def _process_options(options: dict[str, Any], plugins: list[Any]) -> dict[str, Any]:
     """Return the Trainer's options that say which processes there are, and how they share work.
 
-    If a launcher has started the processes, its counts win over the settings.
+    If torchrun or SLURM has started the processes (`launch`), its counts win over the settings.
     """
     strategy = options["strategy"]
     devices = options["devices"]
@@ -178,7 +178,7 @@ def _process_options(options: dict[str, Any], plugins: list[Any]) -> dict[str, A
 
     has_several_processes = machines > 1 or (isinstance(devices, int) and devices > 1)
     if strategy == "auto" and has_several_processes:
-        strategy = "ddp"  # even in a notebook, where `steadygpt.run` trains in a subprocess
+        strategy = "ddp"  # a notebook needs no `ddp_notebook`: `steadygpt.run` uses a subprocess
     process_options = {
         "devices": devices,
         "num_nodes": machines,
@@ -194,7 +194,7 @@ def _launch_to_join(options: dict[str, Any]) -> ranks.OutsideLaunch | None:
     """Return the job of torchrun or SLURM in which this process is to train, if there is one."""
     launch = ranks.outside_launch()
     if not launch:
-        if ranks.is_in_slurm_shell():
+        if ranks.is_in_slurm_shell():  # an interactive job, where only this process runs
             log.info(
                 "This SLURM job is interactive, so its other tasks are not used. "
                 "To train on all of them, start the command with: srun --job-name steadygpt"
@@ -214,15 +214,16 @@ def _built_strategy(strategy: Any) -> Any:
     if strategy in SHARDED:
         from steadygpt.training.distributed.sharded import ShardedStrategy  # a slow import
 
+        # The hybrid shards the weights within each machine, and replicates them across machines.
         return ShardedStrategy(within_machine=strategy == "fsdp2_hybrid")
     # Without `gradient_as_bucket_view`, DDP holds a second copy of the gradients.
     if strategy == "ddp":
         return DDPStrategy(gradient_as_bucket_view=True)
-    if strategy == "zero":
+    if strategy == "zero":  # DDP with the optimizer's state sharded
         from steadygpt.training.distributed.zero import ZeroStrategy
 
         return ZeroStrategy(gradient_as_bucket_view=True)
-    # A name has been through `check_strategy`, but the user may also give a strategy's object.
+    # `check_strategy` has checked any name. Of strategy objects, only these two resume exactly.
     if not isinstance(strategy, str | SingleDeviceStrategy | DDPStrategy):
         raise UserError(
             f"trainer.strategy is a {type(strategy).__name__}, which cannot keep a run's "

@@ -61,7 +61,7 @@ class Scores(Callback):
     # A validation or a test
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Begin with no scores, and find out how the module scores a batch."""
+        """Reset the scores and the sums per data source, and note how the module scores a batch."""
         self.latest = {}
         self._returned_loss.reset()
         step_method = "test_step" if trainer.testing else "validation_step"
@@ -72,7 +72,7 @@ class Scores(Callback):
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, *args: Any
     ) -> None:
-        """Have the batch count by its scored tokens, and leave any duplicated item unscored."""
+        """Weight the batch in logged means by its unmasked targets, and mask any duplicate item."""
         if self._has_held_out_scores:
             if batch_idx == 0:  # each of several loaders is scored apart
                 pl_module.held_out_scores.reset()
@@ -113,7 +113,10 @@ class Scores(Callback):
             self._sources.add(trainer, batch, cross_entropy)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        """Compute the scores that the module has not logged, and put them where a monitor looks."""
+        """Compute the scores that the module has not logged, and add them to `callback_metrics`.
+
+        Early stopping and checkpointing look there for the metric that they monitor.
+        """
         self.latest = self._scores_not_logged(trainer, pl_module)
         hook = "on_test_epoch_end" if trainer.testing else "on_validation_epoch_end"
         module_may_log_them = has_hook(pl_module, hook)  # the module's hook runs after this one
@@ -147,6 +150,7 @@ class Scores(Callback):
         if trainer.sanity_checking:
             return
         log_scalars(trainer, self.latest)
+        # Where both have a score of the same name, the module's is kept.
         self.latest = self._logged_scores(trainer) | not_logged(trainer, self.latest)
         self.latest_step = trainer.global_step
         if trainer.state.fn != "fit":
@@ -196,7 +200,7 @@ class Scores(Callback):
 
 
 def _begin_source_sums(trainer: Trainer) -> "SourceSums | None":
-    """Begin adding up each source's loss. None unless the validation reads our own mixture."""
+    """Begin summing the loss per source. None unless a `TextDataModule` mixes several sources."""
     text = text_of(trainer)
     dataset = getattr(trainer.val_dataloaders, "dataset", None)
     if not (text and isinstance(dataset, ScoringWindows) and len(text.card.sources) > 1):

@@ -29,6 +29,7 @@ class Ratio(Metric):
     count: Tensor
 
     def __init__(self, dtype: torch.dtype) -> None:
+        # torchmetrics' own gathering cannot send CPU tensors in a job on GPUs.
         super().__init__(dist_sync_fn=distributed.gather_tensors)
         for name in ("total", "count"):
             self.add_state(name, torch.zeros((), dtype=dtype), dist_reduce_fx="sum")
@@ -92,7 +93,7 @@ class TextScores(MetricCollection):
     def __init__(self) -> None:
         super().__init__(
             {"loss": NatsPerUnit(), "perplexity": Perplexity(), "bits_per_byte": BitsPerByte()},
-            compute_groups=False,
+            compute_groups=False,  # no shared state, since `add` updates each metric separately
         )
 
     def add(self, nats: Tensor, tokens: Tensor, byte_count: float | None) -> None:

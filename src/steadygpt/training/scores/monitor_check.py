@@ -43,6 +43,7 @@ class MonitorCheck(Callback):
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         """Check once, after the first step, that validation or training logs each monitor."""
         # The names are None if nothing can be checked, or once the check has been made.
+        # With gradient accumulation, `global_step` is still 0 after the first batches.
         if self._validation_names is None or not trainer.global_step:
             return
         names = dict.fromkeys([*self._validation_names, *trainer.callback_metrics])  # each once

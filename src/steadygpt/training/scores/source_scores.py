@@ -18,6 +18,7 @@ def tags_of(card: DataCard) -> dict[int, str]:
 
     A source with no validation text is left out. Two sources of one name are told apart by number.
     """
+    # A name may be a path. TensorBoard groups curves at slashes, so drop those at its ends.
     names = [printable(valid_unicode(source.name)).strip("/") for source in card.sources]
     tags = {}
     for index, name in enumerate(names):
@@ -62,7 +63,7 @@ def _bits_per_byte(source: SourceCard, nats_per_token: float | None) -> float | 
     if not nats_per_token or source.has_cut_examples:
         return None
     amount = source.parts["val"]
-    scored_bytes = amount.bytes - amount.lost_bytes
+    scored_bytes = amount.bytes - amount.lost_bytes  # lost: those that the tokenizer has dropped
     tokens_per_byte = amount.scored_tokens / max(1, scored_bytes)
     nats_per_byte = nats_per_token * tokens_per_byte
     return nats_per_byte / math.log(2)  # one bit is ln 2 nats

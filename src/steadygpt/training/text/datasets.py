@@ -44,19 +44,21 @@ class _Windows(Dataset[Item]):
 
     def __init__(self, corpus: Corpus, part: Part, context_length: int) -> None:
         self.context_length = context_length
-        self.examples = corpus.example_windows(part, context_length)  # None for plain text
-        self.tokens = self.examples or corpus.held[part]  # either has a length, and `read`
+        # Examples, like chats, are padded to a window each. Plain text has None here.
+        self.examples = corpus.example_windows(part, context_length)
+        self.tokens = self.examples or corpus.held[part]  # `held` has the open token files
         self.sizes = [source.parts[part].tokens for source in corpus.card.sources]
         if self.examples:
             self.sizes = self.examples.sizes  # with their padding
-        self.opening = corpus.tokenizer.opening[:1]  # the token that the model expects first
-        self.sides = corpus.card.example_sides  # the sequences in an item; 1 for plain text
+        self.opening = corpus.tokenizer.opening[:1]  # like [BOS], or [] if the model needs none
+        self.sides = corpus.card.example_sides  # 2 for preference pairs (chosen, rejected), else 1
 
     def _read_rows(self, starts: list[int], width: int, trims: bool) -> Indices:
         """Read a row of `width + 1` tokens from each start, padded past the end of the text.
 
-        The result is (rows, width + 1), or (rows, sides, width + 1) for preference pairs. Unscored
-        tokens are negative. `trims` drops the last columns if no row has a scored token there.
+        The result is (rows, width + 1). Preference pairs give (rows, 2, width + 1): their two
+        `sides` are the chosen and the rejected answer. Tokens that the loss ignores are negative,
+        and `trims` drops the trailing columns that hold only such tokens.
         """
         rows = np.full((len(starts), self.sides, width + 1), PAD, np.int64)
         # The indices of the rows that lie wholly within the text. They are read in one call.
@@ -69,7 +71,7 @@ class _Windows(Dataset[Item]):
             for row, start in enumerate(starts):
                 tokens_left = len(self.tokens) - start
                 if 1 < tokens_left <= width:
-                    rows[row, side, :tokens_left] = read([start], width + 1)[0]
+                    rows[row, side, :tokens_left] = read([start], width + 1)[0]  # stops at the end
 
         # Full rows of plain text are scored to their end, and so need no trimming.
         may_end_in_padding = self.examples or len(full_rows) < len(starts)
@@ -129,7 +131,7 @@ class TrainingWindows(_Windows):
         """Read the training windows at these indices, and augment those that carry a seed.
 
         A `StepSampler` gives `Window`s, which know the token at which they start. Any other sampler
-        gives plain numbers, whose starts are looked up in the run's first order.
+        gives plain numbers, whose starts are looked up in `orders[0]`, the layout at step 0.
         """
         if not isinstance(indices[0], Window):
             starts = self.orders[0].starts(np.array(indices, np.int64)).tolist()
@@ -156,7 +158,7 @@ class ScoringWindows(_Windows):
 
         Bits per byte divides the loss by them.
         """
-        if self.sides > 1:  # sides are compared with each other, and not predicted
+        if self.sides > 1:  # a preference pair, whose answers are ranked and not predicted
             return 0
         return self._bytes_in(targets[targets >= 0].cpu().numpy())
 
@@ -240,7 +242,8 @@ class StepSampler(_DividingSampler):
         self.seed = seed
         self.size = len(dataset)
 
-        # Only our own windows have orders, each of which holds from a step on.
+        # Only for `TrainingWindows`: where the windows start, by the step at which each mix of
+        # sources begins. `_phases` chains these orders into one, and `plan` completes it.
         self._orders: dict[int, WindowOrder] = {}
         self._phases: Phases | None = None
         if isinstance(dataset, TrainingWindows):
@@ -248,9 +251,9 @@ class StepSampler(_DividingSampler):
                 self._orders[step] = order.seeded(seed if shuffle else None)
             self._phases = Phases({0: self._orders[0]})
 
-        # Until `plan` says otherwise
-        self._step_size = 1
-        self._augmented_until = 0  # a position
+        # `plan` sets these.
+        self._step_size = 1  # items in the first step
+        self._augmented_until = 0  # how many items, from the run's start, are augmented
 
         # What has been drawn ahead, and the position of its first item
         self._drawn = np.empty(0, np.int64)
@@ -276,7 +279,7 @@ class StepSampler(_DividingSampler):
             position = position_of(step) if step else 0
             orders_by_position[position] = order
         self._phases = Phases(orders_by_position) if orders_by_position else None
-        self._step_size = position_of(1) - position_of(0)
+        self._step_size = position_of(1) - position_of(0)  # items in the first step
         self._drawn = self._drawn[:0]  # what was drawn ahead may be out of date
 
     def at(self, position: int, count: int) -> list[int]:

@@ -84,10 +84,10 @@ class TextOnDisk:
             self.tokenizer_name = self.tokenizer_name.lower()
 
         self.resumed: Extras = {}  # of the checkpoint whose text this is to be
-        self.inherited = Conventions()  # how the model that is trained on frames its text
+        self.inherited = Conventions()  # the base model's special tokens and chat template
         self.conventions = self.inherited  # the same, unless the settings state others
-        self.has_corpus = True  # a command that only plans may do without
-        self.longest_fitted = LONGEST_FITTED  # of a context that is fitted to the examples
+        self.has_corpus = True  # False when a run is planned without its text files
+        self.longest_fitted = LONGEST_FITTED  # cap on an automatically chosen context length
         if settings.context_length:
             self.context_length = settings.context_length  # overrides the cached property
 
@@ -100,7 +100,7 @@ class TextOnDisk:
         The cache's lock makes that safe in any number of processes.
         """
         self.reading = _with_split(self.reading, self._split())
-        if not self.resumed:  # a resumed run keeps its own conventions
+        if not self.resumed:  # a resumed run keeps its special tokens and chat template
             for addon in seams.addons_with(BringsExamples):
                 self.conventions = addon.stated_conventions(self.settings, self.conventions)
 
@@ -127,7 +127,8 @@ class TextOnDisk:
         That checkpoint is the resumed run's, or one that `data.tokenizer` names.
         """
         tokenizer: str | Tokenizer = self.tokenizer_name
-        path = fetched(self.tokenizer_name, checkpoints="one")  # downloads it if it is a URL
+        # Download it if it is a URL. Of a remote run, one checkpoint is enough.
+        path = fetched(self.tokenizer_name, checkpoints="one")
         if Place(self.tokenizer_name).scheme:  # a URL, of which `path` is the local copy
             tokenizer = str(path)
 
@@ -136,7 +137,7 @@ class TextOnDisk:
         if names_a_run:
             tokenizer = read_best(path, verify=False).tokenizer
 
-        # A resumed run does not learn its vocabulary again.
+        # A resumed run does not learn its `char` or `bpe` vocabulary again.
         stored_definition = self.resumed.get("tokenizer")
         if self.tokenizer_name in LEARNED and stored_definition:
             tokenizer = Tokenizer(stored_definition)
@@ -170,7 +171,7 @@ class TextOnDisk:
 
     @property
     def card(self) -> DataCard:
-        """The corpus's card, completed with what depends on this run's settings.
+        """The summary of the corpus's sources, completed with what depends on this run's settings.
 
         That is each source's share by `data.weights`, and notes on examples that are cut short, or
         on settings that have no effect.
@@ -182,7 +183,7 @@ class TextOnDisk:
             source.share = weight / sum(weights)
 
         kind = self.corpus.example_kind
-        if kind:
+        if kind:  # the text has examples, like chats, and `kind` is the add-on's code for them
             kind.note_cuts(self.corpus, sources, self.context_length)
         else:
             # Only sources have notes, so the first source carries these for the whole text.
@@ -190,7 +191,7 @@ class TextOnDisk:
         return replace(self.corpus.card, sources=sources)
 
     def _notes_on_idle_settings(self) -> list[str]:
-        """Say which stated settings have no effect, since this text has no examples."""
+        """Say which stated settings have no effect, since this text has no examples, like chats."""
         names = []
         for addon in seams.addons_with(BringsExamples):
             names += addon.settings_for_examples(self.settings)
@@ -201,10 +202,10 @@ class TextOnDisk:
     # Following a model that is trained on, or a run that is resumed
 
     def inherit(self, conventions: Conventions, shape: Shape | None = None) -> None:
-        """Take on the conventions of the model that is trained further, and its limit of length.
+        """Adopt the special tokens and chat template (`conventions`) of the model being tuned.
 
-        `shape` is that model's architecture. New conventions may change the tokens, so the corpus
-        is then prepared again.
+        These may change the tokens, so the corpus is then prepared again. `shape` is that model's
+        architecture, which caps an automatically chosen context length.
         """
         if shape:
             self.longest_fitted = shape.positions_for(LONGEST_FITTED)
@@ -214,7 +215,7 @@ class TextOnDisk:
             self._forget_corpus()
 
     def frame_for(self, module: LightningModule | None) -> None:
-        """Take on the conventions of the model that a module is tuned from, if there is one."""
+        """Adopt the special tokens and chat template of the module's base model, if it has one."""
         source = getattr(module, "weights_source", None)
         if source and source.conventions and not self.resumed:
             self.inherit(source.conventions)
@@ -228,13 +229,13 @@ class TextOnDisk:
         """
         tokenizer = self.corpus.tokenizer
         kind = self.corpus.example_kind
-        # The tokenizer has the conventions of the examples, and `self` has those of the model.
+        # The tokenizer has the end tokens that the examples use, and `self` has the model's own.
         has_new_ending = tokenizer.conventions.end_tokens != self.conventions.end_tokens
         return kind.framing_tokens(tokenizer) if kind and has_new_ending else []
 
     def resume_from(self, resumed: "Extras") -> None:
-        """Read the text by the rules that the checkpoint's run began with."""
-        # `reader` is set if an earlier release began the run. Its rules may give other tokens.
+        """Adopt the text options in `resumed`, our entry in a checkpoint, to get its tokens."""
+        # `reader` names an earlier release's rules for reading files, which may give other tokens.
         if resumed.get("reader") != self.resumed.get("reader"):
             self._forget_corpus()
         self.resumed = resumed
@@ -260,24 +261,25 @@ class TextOnDisk:
         return {
             "shift_windows": self.shift_windows,
             "strip_gutenberg": bool(self.reading.strip_gutenberg),
-            "is_field_typed": self.reading.is_field_typed,
+            "is_field_typed": self.reading.is_field_typed,  # the user gave `data.text_field`
         }
 
     # The windows
 
     @cached_property
     def context_length(self) -> int:
-        """The tokens in a window: fitted to any examples, and else `TEXT_CONTEXT`.
+        """The default sequence length: enough for the longest example, like a chat.
 
-        A stated `data.context_length` takes this property's place in `__init__`.
+        It is `TEXT_CONTEXT` for plain text, or if a run is planned without its text files. A stated
+        `data.context_length` takes this property's place in `__init__`.
         """
         fitted = self.context_for_examples() if self.has_corpus else 0
         return fitted or TEXT_CONTEXT
 
     def context_for_examples(self) -> int:
-        """Return a length that holds the longest example, as far as the model allows.
+        """Return a context length that holds the longest example, like a chat. 0 for plain text.
 
-        Return 0 if the text has no examples.
+        It is capped at `longest_fitted`, which depends on how many positions the model allows.
         """
         longest = 0
         for part in PARTS:
@@ -290,7 +292,7 @@ class TextOnDisk:
     def window_order(self, weights: list[float] | None = None) -> WindowOrder:
         """Lay out an epoch's training windows, unshuffled. Refuse a source that is too short.
 
-        `weights` are those of a later phase of the run, and by default `data.weights`.
+        `weights` are the sources' weights: an entry of `data.weight_changes`, else `data.weights`.
         """
         weights = weights or self.settings.weights
         sources = [source for source in self.corpus.card.sources if source.is_for_training]
@@ -310,7 +312,7 @@ class TextOnDisk:
             seed=None,  # the sampler shuffles
             weights=weights,
             shift=self.shift_windows,
-            packed=example_sources,
+            packed=example_sources,  # these are padded to whole windows, which must not shift
         )
         # A source has the size 0 if all its text is held out, so nothing can be drawn from it.
         if weights and 0 in sizes:
@@ -364,6 +366,7 @@ class TextOnDisk:
 
     def check_text(self, part: Part) -> None:
         """Refuse a held-out set that is missing, or too short to be scored."""
+        # A test set is split off by a fraction, or has tokens (`held`) from files of its own.
         if part == "test" and not (self.reading.test_fraction or self.corpus.held[part]):
             raise UserError(
                 "This run holds out no test set. Train with --data.test_fraction 0.05, "
@@ -482,7 +485,7 @@ def tokenizer_of(module: LightningModule) -> tuple[Tokenizer | None, int]:
         tokenizer = Tokenizer(source.tokenizer)
     if tokenizer is None:
         return None, 0
-    if source and source.conventions:
+    if source and source.conventions:  # that model's special tokens and chat template
         return tokenizer.with_conventions(source.conventions), source.conventions.start_token
 
     # Start from the end-of-text token, if the network has an embedding for it. It has none if

@@ -1,7 +1,6 @@
 """Showing training windows as text, with what is scored between ⟦ and ⟧.
 
-A *window* is one sequence that the model is given, and a token is *scored* if it counts in the
-loss. A preference pair has two *sides*, the chosen and the rejected answer. All else has one.
+A *window* is one sequence that the model is given. A token is *scored* if it counts in the loss.
 """
 
 from itertools import groupby
@@ -14,6 +13,7 @@ from steadygpt.training.text.datasets import ScoringWindows
 def preview(corpus: Corpus, windows: ScoringWindows, number: int) -> str:
     """Return one window as text, as the model is given it."""
     ((inputs, targets),) = windows.__getitems__([number])  # as a batch, which has no padding
+    # A preference pair has two sides, the chosen and the rejected answer. Anything else has one.
     input_rows = inputs.view(windows.sides, -1).tolist()  # (sides, time)
     target_rows = targets.view(windows.sides, -1).tolist()
     sides = [

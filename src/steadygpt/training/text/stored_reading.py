@@ -1,8 +1,4 @@
-"""Reading a stored run's text as that run read it: by its release's rules, and from its files.
-
-A `Reader` is one set of rules for turning files into tokens. `stored` is steadygpt's own entry in
-the run's checkpoint. Its `reader` is set only if an earlier release began the run.
-"""
+"""Reading a stored run's text as that run read it: by its release's rules, and from its files."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,9 +19,11 @@ from steadygpt.seams.readers import HasEarlierReaders
 def corpus_as_stored(
     stored: Extras, settings: TextSettings, prepare: Callable[[Reader], Corpus]
 ) -> Corpus:
-    """Prepare the text with each reader that the run may have had, until one gives its tokens.
+    """Prepare a resumed run's text so that it has the same tokens as before.
 
-    If none does, the text has changed. The last reader's corpus, or its error, then shows how.
+    `stored` is our entry in the run's checkpoint. A `Reader` is one set of rules for turning files
+    into tokens. Each that the run may have used is tried, until the tokens' hash matches. If none
+    does, the text has changed, and the last reader's corpus or error shows how.
     """
     stored_hash = (stored.get("data") or {}).get("tokens_sha256")
     *likelier_readers, last_reader = _readers_of(stored, settings)
@@ -40,15 +38,16 @@ def corpus_as_stored(
 def had_shuffled_windows(stored: Extras) -> bool:
     """Tell whether an earlier release shuffled this run's windows in the dataset itself.
 
-    Today only the sampler shuffles. A resumed run must keep the order that it began with.
+    Today only the sampler shuffles. A resumed run must keep the order that it began with. The
+    checkpoint's entry `stored` has a `reader` only if an earlier release began the run.
     """
     return bool(stored.get("reader")) and _earlier_rules().had_shuffled_windows(stored)
 
 
 def _readers_of(stored: Extras, settings: TextSettings) -> list[Reader]:
-    """List the readers that may give a stored run's tokens again, the likeliest first."""
-    readers = [Reader()]
-    # An old run that is scored with settings which its release lacked is read by today's rules.
+    """List the rules for reading files that may reproduce a run's tokens, the likeliest first."""
+    readers = [Reader()]  # today's rules
+    # An earlier release's run has a `reader`. Use its rules, unless it lacked a setting now in use.
     has_newer_settings = settings.test_paths or settings.exclude
     if stored.get("reader") and not has_newer_settings:
         readers = _earlier_rules().earlier_readers(stored)
