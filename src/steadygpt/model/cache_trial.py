@@ -20,8 +20,8 @@ _NOISE_STD = 0.1  # of the noise that is added to a tiny GPT's weights
 
 
 def cache_holds(network: GPT | FamilyNetwork, length: int) -> bool:
-    """Tell whether the cache is right for texts of up to `length` tokens, with these weights."""
-    # For a GPT with no part replaced, a tiny one answers as well and much sooner.
+    """Tell whether using the KV cache leaves the logits the same, for up to `length` tokens."""
+    # For a GPT with no part replaced, it is enough that a tiny copy passes, which is much quicker.
     if isinstance(network, GPT) and is_stock(network) and _holds_in_miniature(network.shape):
         return True
     return _gives_same_logits(network, length)
@@ -67,8 +67,8 @@ def _gives_same_logits(network: GPT | FamilyNetwork, length: int) -> bool:
 
     cached = finite_logits(cached)
     expected = finite_logits(expected)
-    # The tolerance is relative to the logits' size. A huge logit that only forbids a token is
-    # clamped, or it would hide any error.
+    # Allow the rounding error of the weights' dtype, relative to the logits' size. Clamp them
+    # first: a huge negative logit that masks out a token would inflate the tolerance.
     logits_size = expected.clamp(-LARGEST_LOGIT, LARGEST_LOGIT).norm()
     tolerance = rounding_of(network) * logits_size
     return bool((cached - expected).norm() <= tolerance)
@@ -76,6 +76,6 @@ def _gives_same_logits(network: GPT | FamilyNetwork, length: int) -> bool:
 
 def _last_logits(network: nn.Module, tokens: Tensor, count: int) -> Tensor:
     """Read tokens (1, time) in one pass, and return the last logits (count, vocabulary)."""
-    if splits_at_head(network):
+    if splits_at_head(network):  # the head can be called separately, on just those positions
         return network.head(network.features(tokens)[0, -count:])
     return network(tokens)[0, -count:]

@@ -16,7 +16,7 @@ from steadygpt.model.size import fits_formula
 
 
 def initial_weights(gpt: GPT) -> Iterator[tuple[str, Tensor]]:
-    """Yield, by name, the weights that the GPT would have drawn had it been built for real.
+    """Yield (name, initial weight) for a GPT on the meta device, as a normal build would draw it.
 
     They come a layer at a time, so that a process can keep its share and never hold them all.
     """
@@ -59,17 +59,17 @@ def can_defer(shape: Architecture) -> bool:
     """Tell whether a GPT can be built without memory for its weights, and get the weights later.
 
     It cannot if the user has edited `gpt.py` to set weights or buffers (`has_initial_weights`), or
-    to give the blocks other matrices than `shape` counts (`fits_formula`).
+    to add or resize matrices in the blocks (`fits_formula`).
     """
     try:
-        gpt = miniature(shape)  # a tiny GPT with the same parts, built for real
+        gpt = miniature(shape)  # a tiny GPT with the same parts, and with real weights
     except Exception:  # edited code may work only at the real sizes
         return False
     return has_initial_weights(gpt) and fits_formula(gpt)
 
 
 def has_initial_weights(gpt: GPT) -> bool:
-    """Tell whether `initial_weights` gives all that this newly built GPT holds, bit for bit.
+    """Tell whether `initial_weights` reproduces this newly built GPT's weights exactly.
 
     If not, edited code has set some weights itself, and a deferred build would lose them.
     """
@@ -77,5 +77,5 @@ def has_initial_weights(gpt: GPT) -> bool:
     for name, weight in gpt.named_parameters():
         if name not in expected or not torch.equal(weight, expected[name].to(weight.dtype)):
             return False
-    # The table of RoPE is the only buffer that `GPT.materialize` makes again.
+    # A deferred build recomputes only RoPE's table, so any other buffer would be lost too.
     return all(name == "rope" for name, _ in gpt.named_buffers())

@@ -44,6 +44,7 @@ class Family:
 
     def build(self, weights: Mapping[str, Tensor] | None = None) -> "FamilyNetwork":
         """Build the network on the CPU, with fp32 copies of these weights, or else with zeros."""
+        # The network is a transformers model, and the code for those is in an optional add-on.
         seams.require_addon("pretrained", f"A {self.name} model")
         network = seams.addons_with(BuildsFamilies)[0].build_family(self)
         if weights is not None:
@@ -55,7 +56,7 @@ Shape = Architecture | Family
 
 
 def not_a_gpt(model_name: str, family_name: str) -> UserError:
-    """Return the refusal of such a model, where only the GPT will do."""
+    """Return the error for a transformers model, like a Gemma, where the GPT is required."""
     return UserError(
         f"{model_name} is a {family_name} model, which runs as transformers' own, and this needs "
         "the GPT. Leave out model.network, or name a GPT-2, a Llama or a Qwen."

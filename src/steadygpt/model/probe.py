@@ -49,7 +49,10 @@ class Probe:
         rounding: float = FP32_ROUNDING,
         end_of_text: int | None = None,
     ) -> "Probe":
-        """Run `forward` on up to `length` random tokens, which are the same each time."""
+        """Record a sample of the logits of `forward` for up to `length` seeded random tokens.
+
+        `rounding` is the relative error to expect in them, which later comparisons allow for.
+        """
         # Shorten the sequence so that its logits (length, vocab_size) stay within `MOST_LOGITS`.
         length = max(1, min(length, MOST_TOKENS, MOST_LOGITS // vocab_size))
         generator = torch.Generator().manual_seed(0)
@@ -62,7 +65,7 @@ class Probe:
             tokens[early_position] = end_of_text
         columns = _spread_evenly(vocab_size, KEPT_COLUMNS)
         logits = _kept_logits(forward, tokens, columns).tolist()
-        return cls(tokens, columns, logits, rounding, cudnn_tf32=False)
+        return cls(tokens, columns, logits, rounding, cudnn_tf32=False)  # only old probes used TF32
 
     def gap(self, forward: Forward) -> float:
         """Measure how far the logits of `forward` are from the probe's.
@@ -87,7 +90,8 @@ class Probe:
     def accepts_network(self, network: nn.Module) -> bool:
         """Tell whether the network gives the probe's logits, up to its weights' rounding."""
         rounding = rounding_of(network)
-        # An older probe was taken while cuDNN ran convolutions and RNNs in TF32, so is less exact.
+        # Earlier releases recorded the logits with cuDNN's convolutions and RNNs in the less exact
+        # TF32, so allow those probes a larger error.
         if self.cudnn_tf32 and any(isinstance(layer, CUDNN_LAYERS) for layer in network.modules()):
             rounding = max(rounding, ROUNDING[torch.float16])  # TF32 has the digits of fp16
         return self.accepts(forward_of(network), rounding)
@@ -187,7 +191,8 @@ def _full_precision(device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch.autocast(device.type, enabled=False))
         stack.enter_context(_without_tf32())
-        if "torch._dynamo" in sys.modules:  # compiling for one more shape would take long
+        # Avoid a slow recompile for a new shape. If dynamo is not imported, nothing is compiled.
+        if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
 
@@ -196,7 +201,8 @@ def _full_precision(device: torch.device) -> Iterator[None]:
 def _without_tf32() -> Iterator[None]:
     """Run the block with fp32 at full precision, and not as the quicker and coarser TF32.
 
-    torch has an older switch for this and several newer ones, and the user may have set any.
+    torch has an older switch for this, `set_float32_matmul_precision`, and a newer one on each
+    backend, `fp32_precision`, where "ieee" means full precision. The user may have set any.
     """
     backends: Any = torch.backends
     cudnn = backends.cudnn

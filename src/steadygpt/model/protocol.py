@@ -69,7 +69,7 @@ def summed_loss(network: nn.Module, tokens: Tensor, targets: Tensor) -> Tensor:
 
 
 def shape_of(network: nn.Module) -> Architecture | None:
-    """Return the architecture of a GPT, stock or changed, and None for any other network."""
+    """Return the architecture of a `GPT` or a subclass of it, and None for any other network."""
     return network.shape if isinstance(network, GPT) else None
 
 
@@ -84,9 +84,10 @@ def splits_at_head(network: nn.Module) -> TypeGuard[GPT | FamilyNetwork]:
 
 
 def takes_shape(network: Any) -> bool:
-    """Tell whether `model.network` names a class of GPT that is built from an `Architecture`.
+    """Tell whether this class, or `partial` of one, is a GPT built from an `Architecture`.
 
-    Any other class is built from `vocab_size` and `context_length`.
+    Any other class, and a subclass of `GPT` that has a `context_length` argument, is built from
+    `vocab_size` and `context_length`.
     """
     network_class = network.func if isinstance(network, partial) else network
     if not (isinstance(network_class, type) and issubclass(network_class, GPT)):
@@ -114,9 +115,9 @@ def miniature(shape: Architecture) -> GPT:
 
 
 def is_stock(network: nn.Module) -> bool:
-    """Tell whether this is a network as its shape builds it, with no part added or replaced.
+    """Tell whether this is the built-in GPT or a transformers model, with no part changed.
 
-    Only then can it be built again from its architecture, or its family, alone.
+    Only then can it be rebuilt from its stored configuration, without any of the user's code.
     """
     if isinstance(network, FamilyNetwork):
         return list_parts(network) == network.stock_parts

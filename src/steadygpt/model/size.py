@@ -16,7 +16,7 @@ class TokenFlops(NamedTuple):
     per_position: float  # of the context, which attention reads
 
 
-_noted_flops: WeakKeyDictionary[nn.Module, TokenFlops] = WeakKeyDictionary()
+_flops_cache: WeakKeyDictionary[nn.Module, TokenFlops] = WeakKeyDictionary()
 
 
 def model_parameters(module: nn.Module) -> list[nn.Parameter]:
@@ -41,9 +41,9 @@ def count_parameters(module: nn.Module) -> int:
 
 def flops_per_token(network: nn.Module, context_length: int) -> float:
     """Return the FLOPs that training on one token takes, forward and backward."""
-    if network not in _noted_flops:
+    if network not in _flops_cache:  # compute them on first use
         note_flops(network, context_length)
-    flops = _noted_flops[network]
+    flops = _flops_cache[network]
     return round(flops.fixed + flops.per_position * context_length)
 
 
@@ -53,22 +53,22 @@ def note_flops(network: nn.Module, context_length: int) -> None:
     A run calls this before it shards the network, which can then no longer be measured.
     """
     shape = shape_of(network)
-    if shape and fits_formula(network):
-        # The formula is a line in the context length, so two points give it.
+    if shape and fits_formula(network):  # an unmodified GPT, whose FLOPs follow from its sizes
+        # They are linear in the context length, so two points give the intercept and the slope.
         fixed = shape.training_flops_per_token(context_length=0)
         per_position = shape.training_flops_per_token(context_length=1) - fixed
-        _noted_flops[network] = TokenFlops(fixed, per_position)
+        _flops_cache[network] = TokenFlops(fixed, per_position)
     else:
         from steadygpt.model.measured_flops import measure_flops
 
-        _noted_flops[network] = measure_flops(network, context_length)
+        _flops_cache[network] = measure_flops(network, context_length)
 
 
 def fits_formula(network: nn.Module) -> bool:
-    """Tell whether the sizes that `Architecture` computes are true of this network.
+    """Tell whether `Architecture`'s formulas for parameters and FLOPs apply to this network.
 
-    They are true of the built-in GPT with no part replaced, unless an edit of `gpt.py` has given
-    its blocks other matrices. So this counts the weights of those matrices.
+    They apply to the built-in GPT with no part replaced. But the user may have added or resized
+    matrices by editing `gpt.py`, so this also counts the blocks' weights, without LoRA's.
     """
     shape = shape_of(network)
     if shape is None or not is_stock(network):

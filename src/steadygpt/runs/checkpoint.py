@@ -84,7 +84,7 @@ class Checkpoint:
         if not index:
             return None
         checkpoints = self.path.parent
-        # A file that was moved into a `set_aside_*` subfolder has left its shards where they were.
+        # A checkpoint that was in a run's way is moved to a subfolder, but its shards stay put.
         if checkpoints.name.startswith(SET_ASIDE):
             checkpoints = checkpoints.parent
         return checkpoints / SHARDS / Path(index["folder"]).name
@@ -92,7 +92,7 @@ class Checkpoint:
     @property
     def holds_gpt(self) -> bool:
         """Whether it holds the built-in GPT, with no part changed."""
-        # A changed GPT stores its shape under `base_architecture` alone.
+        # Every GPT stores `base_architecture`. Only an unchanged one also stores `architecture`.
         return self.extras["architecture"] is not None
 
     @property
@@ -102,13 +102,13 @@ class Checkpoint:
 
     @property
     def family(self) -> Family | None:
-        """What its model is, if that is of another family than the GPT's."""
+        """The configuration of its transformers model, like a Gemma. None for other networks."""
         stored = self.extras.get("family")
         return Family(**stored) if stored else None
 
     @property
     def has_shape(self) -> bool:
-        """Whether its network is a GPT or a model of another family, be it stock or changed.
+        """Whether its network is a GPT or a transformers model, modified or not.
 
         Only then does `base_shape` know its sizes. Any other network of the user's has none.
         """
@@ -116,7 +116,7 @@ class Checkpoint:
 
     @property
     def base_shape(self) -> Shape:
-        """Its family, or else the shape of its GPT."""
+        """The configuration of its transformers model, or else that of its GPT."""
         return self.family or self.base_architecture
 
     @property
@@ -136,8 +136,8 @@ class Checkpoint:
 
     @property
     def base_architecture(self) -> Architecture:
-        """The shape of the GPT, stock or changed. A network of another kind is refused."""
-        if self.family and self.is_stock:  # a changed model of a family is refused further down
+        """The GPT's sizes and options. Unlike `architecture`, this accepts a modified GPT too."""
+        if self.family and self.is_stock:  # a transformers model. A modified one is refused below
             raise not_a_gpt(self.name, self.family.name)
         shape = self.extras["base_architecture"]
         if not shape:
@@ -147,7 +147,7 @@ class Checkpoint:
                 "init_from needs the GPT."
             )
         unknown = shape.keys() - {field.name for field in fields(Architecture)}
-        if unknown:  # it was trained with an edited Architecture
+        if unknown:  # it was trained with source code that added fields to `Architecture`
             from steadygpt.runs.finding_code import how_to_restore
 
             raise UserError(
@@ -215,12 +215,12 @@ class Checkpoint:
 
     @property
     def context_length(self) -> int:
-        """The most tokens that the stock network reads at once."""
-        # For a network of the user's that is of no family, `architecture` raises a `UserError`.
+        """The most tokens that its transformers model or built-in GPT reads at once."""
+        # For any other network, `architecture` raises a `UserError`.
         return (self.family or self.architecture).context_length
 
     def build_network(self) -> nn.Module:
-        """Build the stock network around these weights."""
+        """Build its transformers model or GPT, with its weights. A modified network is refused."""
         if self.family and self.is_stock:
             return self.family.build(self.weights)
         return GPT.from_weights(self.architecture, self.weights)
@@ -239,7 +239,7 @@ class Checkpoint:
 
     @property
     def top_k(self) -> list[str]:
-        """The names of the top-k files, best first, as the list stood when this was saved."""
+        """The file names of the run's best-scoring checkpoints, best first, as of this save."""
         state = self.callback_state(TOP_K_STATE)
         scores = state.get("scores", {})  # by file
         higher_is_better = state.get("mode") == "max"

@@ -27,7 +27,8 @@ class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         """Compute `x @ weight.T + bias`."""
         cast_weight = self._cast_for_training()
-        if cast_weight is not None:  # saves autocast from casting the weight in each micro-batch
+        if cast_weight is not None:
+            # Reuse the 16-bit copy, to save a cast per micro-batch. `weight` gets the gradient.
             return F.linear(x, gpu.with_gradient_to(self.weight, cast_weight), self.bias)
         if cpu.is_bound_by_reading(x, self.weight):  # a few rows, as in generation
             return cpu.linear_on_all_cores(x, self.weight, self.bias)
@@ -41,15 +42,15 @@ class Linear(nn.Linear):
 class Head(Linear):
     """The layer that gives the logits."""
 
-    one_pass = False  # whether `loss` takes the Triton kernel
-    # From features, the weight and targets to an estimate of `loss`, which training takes instead.
+    one_pass = False  # whether `loss` computes the cross-entropy with the Triton kernel
+    # A cheaper estimate of `loss`, called with (features, weight, targets).
     estimated_loss: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
 
     def loss(self, features: Tensor, targets: Tensor) -> Tensor:
         """Compute `F.cross_entropy(self(features), targets, reduction="sum")` in less memory.
 
-        `features` is (tokens, emb_dim), and `targets` is (tokens,). A negative target is not
-        scored.
+        `features` is (tokens, emb_dim), and `targets` is (tokens,). Negative targets are ignored.
+        If `estimated_loss` is set (to a sampled softmax), training uses that estimate instead.
         """
         from steadygpt.model.kernels.head_loss import head_loss
 
@@ -131,7 +132,7 @@ def causal_attention(
 ) -> Tensor:
     """Let each query attend to the keys up to its own. Each is (batch, heads, time, head_dim).
 
-    Behind a cache there are more keys than queries, and the queries are those of the last tokens.
+    With a KV cache there are more keys than queries, and the queries are those of the last tokens.
     With a `window`, a query sees only that many keys, its own included.
     """
     if q.is_cpu and torch.is_autocast_enabled("cpu"):
@@ -148,7 +149,7 @@ def causal_attention(
         v = v[:, :, -seen_keys:]
     keys = k.size(2)
 
-    # A mask is needed for a window, and for several queries behind a cache, where `is_causal` would
+    # A mask is needed for a window, and for several queries with a cache, where `is_causal` would
     # align the first query with the first key. One query alone sees every key.
     mask = None
     if window is not None and window < keys:
@@ -167,7 +168,7 @@ def causal_attention(
         return gpu.attention_with_dropout(q, k, v, mask, dropout_rate)
 
     shares_keys = q.size(1) != k.size(1)  # several query heads use one key and value head
-    if shares_keys and gpu.needs_equal_heads(q, mask):
+    if shares_keys and gpu.needs_equal_heads(q, mask):  # on CUDA, if flash attention can't run
         group_size = q.size(1) // k.size(1)
         k = k.repeat_interleave(group_size, dim=1)
         v = v.repeat_interleave(group_size, dim=1)

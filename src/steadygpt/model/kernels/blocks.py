@@ -26,7 +26,8 @@ def _run_block(
 ) -> Tensor:
     """Call the `forward` of the block's class, without a cache. This is what gets compiled.
 
-    `cudnn` says to prefer cuDNN's attention. The `None` in both calls is the block's cache.
+    `block.forward` itself has been replaced by a wrapper that calls this, so it would recurse.
+    `cudnn` says to prefer cuDNN's attention. The `None` in both calls is the block's KV cache.
     """
     if not cudnn:
         return type(block).forward(block, x, rope, None, **keywords)
@@ -47,9 +48,10 @@ class _Runner:
         self.cudnn = False
 
     def __call__(self, x: Tensor, rope: Tensor | None, cache: Any, **keywords: Any) -> Tensor:
-        """Run the block on x (batch, time, emb_dim), in the ways that have been turned on."""
+        """Run the block on x (batch, time, emb_dim), compiled, recomputed or with cuDNN if set."""
         block = self.block
-        # The compiler and cuDNN each prepare anew for every shape, so rare shapes do without them.
+        # The compiler and cuDNN have a setup cost for each new input shape. So only training
+        # batches and full validation batches use them, and the rest get the plain `forward`.
         has_usual_shape = block.training or x.shape[:2] == self.validation_shape
         if cache is not None or not has_usual_shape:
             return type(block).forward(block, x, rope, cache, **keywords)
@@ -64,7 +66,7 @@ class _Runner:
 
 
 def _runner_of(block: nn.Module) -> _Runner:
-    """Return the block's runner, after putting one in place of its `forward` if it has none."""
+    """Wrap the block's `forward` in a `_Runner` if it is not yet, and return that wrapper."""
     if not isinstance(block.forward, _Runner):
         block.forward = _Runner(block)
     return block.forward
@@ -99,7 +101,7 @@ def recompute_blocks(blocks: Iterable[nn.Module]) -> None:
 
 
 def prefer_cudnn(blocks: Iterable[nn.Module], enabled: bool) -> None:
-    """Turn cuDNN's attention on or off. A block that has no runner has it off already."""
+    """Turn cuDNN's attention on or off. It is off already in a block that is not wrapped."""
     for block in blocks:
         if enabled or isinstance(block.forward, _Runner):
             _runner_of(block).cudnn = enabled

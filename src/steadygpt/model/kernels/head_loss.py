@@ -37,12 +37,12 @@ def head_loss(
     """Sum the cross-entropy of features (n, dim) @ weight (vocab, dim).T against targets (n,).
 
     Args:
-        rows: For how many tokens at a time the logits are held. By default it suits the device.
+        rows: How many tokens' logits to compute at a time. The default depends on the device.
         vocab_multiple: The vocabulary is padded to a multiple of this. By default, only on CUDA.
-        cast_weight: The weight in autocast's type, if that is at hand.
-        one_pass: Whether to take the Triton kernel for the cross-entropy.
+        cast_weight: A 16-bit copy of `weight`, if the caller has one. It saves a cast.
+        one_pass: Whether to compute the cross-entropy with the Triton kernel.
     """
-    if features.is_mps:  # Apple's GPU takes plain operations alone
+    if features.is_mps:  # on Apple's GPU, compute all the logits at once in plain torch
         logits = F.linear(features, weight).float()
         targets = targets.where(targets >= 0, -100)  # torch ignores only a target of -100
         return F.cross_entropy(logits, targets, reduction="sum")
@@ -68,7 +68,7 @@ def head_loss(
     rows = rows or default_rows
 
     head = _working_copy(weight, cast_weight, features.device.type, vocab_multiple)
-    with_gradients = torch.is_grad_enabled()  # which is always False inside a Function
+    with_gradients = torch.is_grad_enabled()  # read here: it is always False inside `apply`
     with torch.autocast(features.device.type, enabled=False):
         return _HeadLoss.apply(features, weight, head, targets, rows, cross_entropy, with_gradients)
 
@@ -157,10 +157,9 @@ class _HeadLoss(torch.autograd.Function):
         logits_buffer = inputs.new_empty(min(rows, len(inputs)), len(head))
         losses = inputs.new_empty(len(inputs), 1, dtype=sum_dtype)
         grad_head: Tensor | None = None
-        # Input 1 of this function is `weight`.
-        is_weight_frozen = not ctx.needs_input_grad[1]
+        is_weight_frozen = not ctx.needs_input_grad[1]  # input 1 is `weight`
         if with_gradients:
-            inputs = inputs * is_scored  # so that padding adds nothing to the head's gradient
+            inputs = inputs * is_scored  # unscored tokens add nothing to the head's gradient
             grad_inputs = torch.empty_like(inputs)
 
         for start in range(0, len(inputs), rows):
@@ -184,7 +183,8 @@ class _HeadLoss(torch.autograd.Function):
                 grad_head.add_(_head_gradient(grad_logits, x))
 
         if with_gradients:
-            grad_weight = None if grad_head is None else grad_head[: len(weight)]  # no padding
+            # Drop the rows that only pad the vocabulary.
+            grad_weight = None if grad_head is None else grad_head[: len(weight)]
             grad_features = grad_inputs.to(sum_dtype).mul_(is_scored)
             ctx.gradients = (grad_features, grad_weight)
         return losses.mul_(is_scored).sum()

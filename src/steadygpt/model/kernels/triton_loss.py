@@ -26,7 +26,10 @@ def softmax_kernel(
     BLOCK: tl.constexpr,
     WITH_GRADIENTS: tl.constexpr,
 ) -> None:
-    """Store one row's log-sum-exp, and overwrite its logits with their gradient if asked."""
+    """Store one row's log-sum-exp, and overwrite its logits with their gradient if asked.
+
+    A row is `COLUMNS` wide: `VOCAB_SIZE` logits and then padding. It is read `BLOCK` at a time.
+    """
     row = tl.program_id(0).to(tl.int64)
     logits += row * COLUMNS  # a pointer, which now points to this row
 
@@ -76,7 +79,8 @@ def cross_entropy(
 ) -> tuple[Tensor, Tensor]:
     """Compute each row's loss, and turn the logits into their gradient in place.
 
-    This is a `head_loss.CrossEntropy`, for contiguous logits and targets.
+    `logits` is (rows, padded vocabulary) and `targets` is (rows, 1), both contiguous. Returns the
+    losses (rows, 1) and `logits`, which holds the gradient only if `with_gradients`.
     """
     target_logits = logits.gather(1, targets)  # before the kernel overwrites them
     log_sums = torch.empty_like(target_logits, dtype=torch.float32)
