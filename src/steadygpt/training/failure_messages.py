@@ -34,9 +34,8 @@ def raise_explained(error: Exception, run: RunFolder | None, loaded: Checkpoint 
     `run` is the run's folder, if one is open. `loaded` is the checkpoint that the Trainer was to
     load.
     """
-    if is_misfit(error):
-        # A checkpoint's weights do not fit the network. Both errors below say so, but
-        # `other_network` needs the checkpoint, which it also describes.
+    if is_misfit(error):  # a checkpoint's weights do not fit the network
+        # Both calls build the same error. The first also names the checkpoint and its saved code.
         if loaded:
             raise other_network(loaded, OTHER_WEIGHTS) from None
         raise another_model("the checkpoint", {}, sign=OTHER_WEIGHTS) from None

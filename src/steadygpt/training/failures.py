@@ -24,8 +24,8 @@ def is_disk_error(error: BaseException | None) -> bool:
 def explaining_failures(run: RunFolder | None, loaded: Checkpoint | None = None) -> Iterator[None]:
     """Turn the block's known failures into messages for the user. Any other error passes through.
 
-    `run` is the run's folder, if one is open. `loaded` is the checkpoint that the Trainer will
-    load.
+    `run` is the run's folder, if one is open. If it has been moved or deleted by the block's end,
+    that is raised as `FolderMoved`. `loaded` is the checkpoint that the Trainer will load.
     """
     earlier_hook = threading.excepthook
 
@@ -40,7 +40,7 @@ def explaining_failures(run: RunFolder | None, loaded: Checkpoint | None = None)
     threading.excepthook = hide_disk_errors
     try:
         yield
-        # The run's last writes, like `timing.json`, fail quietly, so a late move shows only here.
+        # The last writes, like `timing.json`, fail quietly, so check that the folder is there.
         if run:
             require_in_place(run.path)
     except FolderMoved:

@@ -53,7 +53,7 @@ def choose_accelerator(accelerator: Any, several_processes: bool) -> Any:
 def choose_precision(accelerator: Any, asked: Any, width: int = 0) -> Any:
     """Return the precision that was `asked` for, once checked, or else the device's quickest.
 
-    `width` is the GPT's `emb_dim`, or 0 for another network.
+    `width` is the GPT's `emb_dim`, or 0 for another network. On a CPU, bf16 pays only if it is big.
     """
     device = device_here(accelerator)  # None if this machine lacks that accelerator
     device_type = device.type if device else None
@@ -67,7 +67,8 @@ def _quickest_precision(device_type: str | None, width: int) -> str:
     """Choose bf16 where it is quicker, fp16 on a CUDA GPU that lacks bf16, and else fp32."""
     if device_type == "cuda":
         return "bf16-mixed" if has_bf16(torch.device("cuda")) else "16-mixed"
-    if device_type == "cpu" and width >= BF16_CPU_WIDTH and has_quick_bf16():
+    repays_casting = width >= BF16_CPU_WIDTH  # `width` is the network's `emb_dim`
+    if device_type == "cpu" and repays_casting and has_quick_bf16():
         return "bf16-mixed"
     return "32-true"
 
@@ -106,7 +107,7 @@ def device_here(accelerator: Any) -> torch.device | None:
 
     None means that it names a GPU that is not here, or an accelerator that we do not know.
     """
-    gpu = usable_gpu()  # even for "cpu", this marks a broken CUDA as unavailable
+    gpu = usable_gpu()  # needed for "cpu" too: it keeps Lightning from starting a broken CUDA
     if accelerator == "cpu":
         return CPU
     if accelerator == "auto":

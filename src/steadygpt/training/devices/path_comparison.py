@@ -27,7 +27,7 @@ from steadygpt.training.state import state_of
 
 # How far two right kernels may differ in a weight's gradient, relative to its norm.
 ROUNDING = {torch.bfloat16: 0.04, torch.float16: 0.01, torch.float32: 1e-4, torch.float64: 1e-9}
-SEED_PLACE = -5  # no step has this number, so the trial's draws are its own
+TRIAL_SEED_KEY = -5  # mixed into the run's seed in place of a step's number, which is never < 0
 # A gradient with less than this share of the largest gradient's norm may be nothing but rounding.
 NEGLIGIBLE_NORM_SHARE = 1e-3
 UNSCORED_TARGET_SPACING = 7
@@ -51,9 +51,10 @@ class PathComparison:
     def __init__(
         self, module: Any, plain: FastPaths, validation_shape: tuple[int, int] | None
     ) -> None:
-        """Build the stand-in, set the tolerance, and run the batch through the `plain` paths.
+        """Compute the reference loss and gradients on a test network, and set the tolerance.
 
-        `validation_shape` is the batches' (batch, time), or None if they vary.
+        `plain` has the speed optimizations off. `validation_shape` is the validation batches'
+        (batch, time), or None if they vary.
         """
         trainer = module.trainer
         self.device = trainer.strategy.root_device
@@ -73,10 +74,10 @@ class PathComparison:
         self.expected = self._run_batch(plain)
 
     def faults(self, wanted: FastPaths) -> dict[str, str]:
-        """Return the reason for each of the wanted paths that fails or gives other numbers."""
-        if self._fault_of(wanted) is None:  # the usual case: all paths together are right
+        """Find the speed optimizations in `wanted` that fail or change the numbers, and say how."""
+        if self._fault_of(wanted) is None:  # the usual case: together they give the right numbers
             return {}
-        # To find the culprits, try each path together with the paths that have passed so far.
+        # To find the culprits, try each one that is on, together with those that have passed.
         faults: dict[str, str] = {}
         passed: list[str] = []
         for name in wanted.taken:
@@ -88,7 +89,7 @@ class PathComparison:
         return faults
 
     def _fault_of(self, paths: FastPaths) -> str | None:
-        """Say how these paths differ from the plain ones, or return None if only by rounding."""
+        """Say how these optimizations change the results, or return None if only by rounding."""
         try:
             outcome = self._run_batch(paths)
         except Exception as error:  # a kernel or its compiler may raise anything
@@ -124,14 +125,14 @@ class PathComparison:
         return None
 
     def _run_batch(self, paths: FastPaths) -> _Outcome:
-        """Take one training batch and one validation batch through these paths."""
+        """Run one training and one validation batch, with the speed optimizations in `paths`."""
         network = self.network
         if paths.compiled:
             # Clear the earlier trials' code, since torch stops compiling after a few versions.
             torch.compiler.reset()
         paths.apply(network, self.validation_shape)
 
-        paths.begin_step(network)
+        paths.begin_step(network)  # may cache casts of the weights, until `end_step`
         try:
             train_loss = self._loss(network.train(), self.train_batch_size)
             weights = {
@@ -152,7 +153,7 @@ class PathComparison:
 
     def _loss(self, network: GPT, batch_size: int) -> Tensor:
         """Compute the loss of `batch_size` random sequences, which are the same in each call."""
-        reseed(self.device, SEED_PLACE)
+        reseed(self.device, TRIAL_SEED_KEY)
         _, length = self.validation_shape
         vocab_size = network.shape.vocab_size
         # Two tensors of (batch, time), drawn in one call.
@@ -163,12 +164,12 @@ class PathComparison:
 
 
 def _stand_in(module: Any) -> GPT:
-    """Build the network for the trial: it runs the same code as the module's, on other weights."""
-    reseed(CPU, SEED_PLACE)
-    if is_stock(module.network):  # our unchanged GPT, whose blocks are all alike
+    """Build a network to test kernels on: the same code as the module's, with random weights."""
+    reseed(CPU, TRIAL_SEED_KEY)
+    if is_stock(module.network):  # our unmodified GPT: its blocks are alike, so one is enough
         with torch.device("cpu"):
             network = GPT(replace(module.network.shape, n_layers=1))
-        for addon in seams.addons_with(ChangesNetwork):
+        for addon in seams.addons_with(ChangesNetwork):  # make the same changes as in the real one
             addon.change_network(network, module.hparams)
         network.head.estimated_loss = None  # a sampled softmax would give another loss each time
     else:
@@ -196,7 +197,7 @@ def _randomize_weights(network: GPT) -> None:
     adapters = adapter_names(network)
     for name, weight in network.named_parameters():
         noise = torch.randn(weight.shape, device="cpu").to(weight.device)
-        if name in adapters:
+        if name in adapters:  # a LoRA matrix, which only needs to be moved off zero
             weight.data.add_(noise, alpha=ADAPTER_NOISE_STD)
         elif weight.ndim > 1:  # a matrix, scaled so that it keeps the size of its input
             fan_in = weight[0].numel()

@@ -41,11 +41,11 @@ class SkippedSteps(Callback):
             self._scale_before_step = self._scaler.get_scale()
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        """Count the step if the scaler has lowered its scale, the only sign that it skipped one."""
+        """Count the step if fp16's scaler has skipped it, and fail the run after too many."""
         if self._scale_before_step is None:  # no fp16, or it is still accumulating
             return
         scale = self._scaler.get_scale()
-        was_skipped = scale < self._scale_before_step
+        was_skipped = scale < self._scale_before_step  # the only sign that the scaler gives
         self._scale_before_step = None
         if was_skipped:
             self.count += 1

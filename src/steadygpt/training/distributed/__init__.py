@@ -145,7 +145,7 @@ def from_first(work: Callable[[], T], is_slow: bool = False) -> T:
 
 
 def is_sharded(tensor: Any) -> bool:
-    """Tell whether this is a DTensor, without the import, which would slow every start.
+    """Tell whether this is a DTensor, without importing that class, which is slow.
 
     A DTensor is torch's tensor of which each process holds a part, as FSDP makes them.
     """

@@ -1,7 +1,4 @@
-"""Running a command as a job of several processes, which must agree on what they train.
-
-An error is agreed if every process raises it at the same point, so that they can leave together.
-"""
+"""Running a command as a job of several processes, which must agree on what they train."""
 
 import sys
 from collections.abc import Iterator
@@ -21,7 +18,8 @@ def joined(trainer: Trainer, transfers: bool = False) -> Iterator[None]:
     """Start any other processes of the job, and stay joined to them for the block.
 
     `trainer.fit` would do this itself, too late for the processes to agree on a run folder.
-    With `transfers`, they can wait for a long download or upload by the first process.
+    `transfers` says that the run's folder is remote, so the others must be able to wait for long
+    downloads and uploads by the first process.
     """
     if not isinstance(trainer.strategy, ParallelStrategy):  # a single process
         yield
@@ -35,8 +33,8 @@ def joined(trainer: Trainer, transfers: bool = False) -> Iterator[None]:
     try:
         yield
     except (SteadyError, Interrupted) as ending:
-        if not ending.agreed:
-            # Only this process has the error, so the others would never come to `leave`.
+        if not ending.agreed:  # "agreed" marks an error that all processes raise together
+            # The others may still be working, so `leave` would wait for them in vain.
             raise
         process_group.leave(trainer)
         if ranks.parent():  # this is a child process, which `fit` has started

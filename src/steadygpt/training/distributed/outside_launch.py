@@ -12,7 +12,10 @@ log = logging.getLogger(__name__)
 
 
 def devices_of(launch: OutsideLaunch, stated_devices: Any, stated_machines: int) -> Any:
-    """Return `trainer.devices` for the launcher's processes. Warn if the settings say otherwise."""
+    """Return the `trainer.devices` that matches the processes started by torchrun or SLURM.
+
+    Warn if that overrides the user's `trainer.devices` or `trainer.num_nodes`.
+    """
     # A list of devices is kept if it names one for each of the machine's processes.
     is_full_list = isinstance(stated_devices, list) and len(stated_devices) == launch.per_machine
     devices = stated_devices if is_full_list else launch.per_machine
@@ -34,6 +37,7 @@ def environments_of(launch: OutsideLaunch) -> list[ClusterEnvironment]:
     """Return the plugin that describes the cluster. Under torchrun, Lightning finds its own."""
     if launch.launcher != "SLURM":
         return []
+    # Lightning refuses a job of several tasks that lacks this variable.
     os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(launch.per_machine))
     # Lightning's own requeueing would save in the middle of a step.
     return [SLURMEnvironment(auto_requeue=False)]

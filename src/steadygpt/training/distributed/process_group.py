@@ -30,10 +30,10 @@ QUIET_WAIT_SECONDS = 20  # longer than the other processes usually take to start
 
 
 def start_processes(trainer: Trainer) -> None:
-    """Start this machine's other processes, unless a launcher or our first process has."""
+    """Start this machine's other processes, unless torchrun, SLURM or our first process has."""
     strategy: Any = trainer.strategy
     _prepare_environment(trainer, strategy.cluster_environment)
-    if strategy.launcher:
+    if strategy.launcher:  # Lightning's helper for starting subprocesses
         try:
             # Lightning runs this program again for each other process. It then calls the given
             # function in this process, where nothing more is needed.

@@ -46,7 +46,8 @@ class ShardedStrategy(CanWriteShards, ModelParallelStrategy):
     def setup_environment(self) -> None:
         """Set up the device alone, and skip the rest of `ModelParallelStrategy`'s setup.
 
-        The command has joined the processes, and Lightning's mesh is for tensor parallelism.
+        It would join the process group, which `launching.joined` has done, and build a device mesh
+        for tensor parallelism, which we do not use.
         """
         Strategy.setup_environment(self)
 
@@ -63,7 +64,7 @@ class ShardedStrategy(CanWriteShards, ModelParallelStrategy):
 
         # Each block is a unit that is gathered by itself, and the rest of the network is one more.
         stacks = [child for child in network.children() if isinstance(child, nn.ModuleList)]
-        if isinstance(network, FamilyNetwork):  # whose blocks lie deeper
+        if isinstance(network, FamilyNetwork):  # a transformers model, whose blocks lie deeper
             stacks = [nn.ModuleList(network.blocks)]
         for stack in stacks:
             for block in stack:
@@ -91,7 +92,7 @@ class ShardedStrategy(CanWriteShards, ModelParallelStrategy):
 
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        """Keep gradients local in the block. Lightning uses it for all but a step's last batch."""
+        """Turn off gradient syncing, as Lightning asks for all but a step's last batch."""
         outermost = self._units()[0]  # a setting on it reaches the units inside it too
         outermost.set_requires_gradient_sync(False)
         try:
@@ -142,7 +143,8 @@ class ShardedStrategy(CanWriteShards, ModelParallelStrategy):
         return True  # so that Lightning calls `load_optimizer_state_dict`
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: Any = None) -> dict[str, Any]:
-        """Map the file into memory, so that each process reads only its shards of it."""
+        """Memory-map the file, so that each process reads only its shards."""
+        # Verifying the checksums would read every byte.
         return read_checkpoint(Path(checkpoint_path), verify=False).contents
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -180,7 +182,7 @@ def _local_copy(saved: Any, parameter: Tensor) -> Any:
     A tensor is sharded like its parameter. Copying frees it from the memory-mapped checkpoint.
     """
     if getattr(saved, "ndim", 0) == 0:  # a single number, like the step, which every process holds
-        return deepcopy(whole(saved))
+        return deepcopy(whole(saved))  # `whole` reads it, if it is still on disk
     return shard_like(parameter, saved).clone()
 
 

@@ -67,8 +67,9 @@ class ZeroStrategy(CanWriteShards, DDPStrategy):
         """
         if not self._has_zero_optimizer:
             return super().optimizer_state(optimizer)
-        store_of(self).wait()  # or the last save's copy would be held beside this one
+        store_of(self).wait()  # for the last save to end, so that two copies are never held
         optimizer = self.optimizers[0]
+        # Either each process writes its own file, or the first process writes everything.
         collect = self._tensor_for_shards if writes_shards(self) else self._tensor_for_one_file
 
         # Each process lists its tensors, by the parameter's index and a name like "exp_avg".
@@ -122,9 +123,10 @@ class ZeroStrategy(CanWriteShards, DDPStrategy):
         """Memory-map the checkpoint, and read only the weights.
 
         Each process reads its share of the optimizer's state later, in `load_optimizer_state_dict`.
+        Checksums are not verified, since that would read every byte.
         """
         mapped = read_checkpoint(Path(checkpoint_path), verify=False).contents
-        return mapped | {"state_dict": whole(mapped["state_dict"])}
+        return mapped | {"state_dict": whole(mapped["state_dict"])}  # `whole` reads from disk
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         """Load the groups' settings, and the state of the parameters that this process owns.
@@ -134,7 +136,8 @@ class ZeroStrategy(CanWriteShards, DDPStrategy):
         optimizer: Any = self.optimizers[0]
         saved = checkpoint["optimizer_states"][0]
         if not self._has_zero_optimizer:
-            optimizer.load_state_dict(deepcopy(whole(saved)))  # or the file would stay mapped
+            # `whole` reads any tensors still on disk. Copying lets go of the memory-mapped file.
+            optimizer.load_state_dict(deepcopy(whole(saved)))
             return
         for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
             # A saved group's "params" are only indices, so the real parameters stay.

@@ -18,12 +18,12 @@ class EpochTotals:
         self._epoch = 0  # the epoch in which the sums and states were saved
 
     def save(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        """Put every process's totals for this epoch into a checkpoint.
+        """Save each rank's running totals of what the module logs with `on_epoch=True`.
 
-        After a resume, some loaded totals may still wait here, since Lightning has not taken them
-        back yet. Those are saved again. Each saved entry is a list, with a dict for each rank.
+        These are sums for plain numbers, and states for torchmetrics objects. Totals that a resume
+        has loaded but not yet handed back to Lightning are saved again.
         """
-        # Sums can outlast their epoch here. The states cannot: the first batch clears them.
+        # Loaded sums may be left from an earlier epoch. The first batch uses up all loaded states.
         is_resumed_epoch = self._epoch == trainer.current_epoch
         unrestored_sums = self.sums if is_resumed_epoch else {}
         unrestored_states = self.metric_states
@@ -62,7 +62,7 @@ class EpochTotals:
                 restore_state(metric, states[name])
 
     def add_sums(self, trainer: Trainer) -> None:
-        """Add each saved sum to Lightning's, once its name is logged again in the same epoch."""
+        """Move each saved sum into Lightning's, once its name is logged again in the same epoch."""
         if self._epoch == trainer.current_epoch:
             loop.add_epoch_sums(trainer, self.sums)
 

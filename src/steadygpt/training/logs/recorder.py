@@ -97,7 +97,7 @@ class Recorder(Checkpoint):
             self._parent = checkpoint[OUR_KEY].get("parent")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Write this launch's settings, source code and facts, and mark the run as running.
+        """Record the settings, code and environment of this start or resume, as "running".
 
         An earlier hook would be too soon: a resume that is refused must leave the old record.
         """
@@ -106,7 +106,7 @@ class Recorder(Checkpoint):
         if trainer.is_global_zero:
             self._code.keep()  # a copy of the source, outside the run's folder
             if self._state.settings and self._state.resumed:
-                self.run.write_config(self._state.settings)
+                self.run.write_config(self._state.settings)  # a new run has written it already
             self._facts = facts_of(trainer, pl_module, settings)
             earlier_record = read_record(self.run)
             self._add_history(earlier_record)
@@ -114,8 +114,9 @@ class Recorder(Checkpoint):
         self._write(trainer, "running")
 
     def _add_history(self, earlier_record: dict[str, Any]) -> None:
-        """Add to the facts where the run comes from, and which code has trained it."""
+        """Add the entries of `run.json` on where the run comes from, and which code trained it."""
         self._facts[KEPT_CODE] = self._code.names
+        # A "core" is one version of steadygpt's source files that users may edit.
         self._facts["earlier_cores"] = earlier_cores(earlier_record)
         self._facts["changed_settings"] = self._state.request.get("changed")
         self._facts["parent"] = self._parent
@@ -171,20 +172,20 @@ class Recorder(Checkpoint):
         extras[KEPT_CODE] = self._code.names
         if self._state.settings:
             extras["settings"] = self._state.settings
-            extras["request"] = self._state.request
+            extras["request"] = self._state.request  # by which `--auto_resume` recognizes the run
         # A resumed run does not repeat the steps up to here, so their curves must be on the disk.
         for writer in tensorboard_writers(trainer):
             writer.flush()
 
     def _write(self, trainer: Trainer, status: Status) -> None:
-        """Write the record as the run stands now, once the checkpoints that it names are whole."""
+        """Write `run.json` as the run stands now, once the checkpoints that it names are saved."""
         if not trainer.is_global_zero:
             return
         step = trainer.global_step
         best = require(trainer, Scores).best
         best_file = best_checkpoint_name(trainer)
         self.progress = progress_of(status, step, self._state.length.steps, best, best_file)
-        text = text_of(trainer)
+        text = text_of(trainer)  # None for a user's own data module. Its `card` lists the sources
         self.progress["val_by_source"] = by_source(text.card, best) if text else []
 
         # A batch size or a setting may have changed since the launch began.
@@ -213,9 +214,9 @@ class Recorder(Checkpoint):
 
 
 def record_giving_up(trainer: Trainer, error: Exception) -> None:
-    """Write to `run.json` why recovery from blow-ups has given up.
+    """Write to `run.json` why a run that diverged is not retried from a checkpoint again.
 
-    `error` replaces the record's error, which until now describes only the last blow-up.
+    `error` replaces the recorded error, which describes only the last divergence.
     """
     folder = state_of(trainer).folder
     if not (folder and trainer.is_global_zero):
@@ -226,7 +227,7 @@ def record_giving_up(trainer: Trainer, error: Exception) -> None:
 
 
 def recorded_by_callbacks(trainer: Trainer) -> dict[str, Any]:
-    """Collect the callbacks' entries of the record, like skipped steps and checks not made."""
+    """Collect the entries that callbacks add to `run.json`, like the count of skipped steps."""
     entries: dict[str, Any] = {"events": [], "skipped_steps": 0}  # which every record has
     for callback in callbacks_of(trainer):
         if isinstance(callback, AddsToRecord):
@@ -248,10 +249,10 @@ def _settings_as_run(trainer: Trainer, overridden: dict[str, Any]) -> dict[str, 
 
 
 def facts_of(trainer: Trainer, module: LightningModule, settings: dict[str, Any]) -> dict[str, Any]:
-    """Collect the part of the record that stays the same through a launch."""
+    """Collect the entries of `run.json` that are fixed at a start or resume, like the hardware."""
     state = state_of(trainer)
     device = trainer.strategy.root_device
-    text = text_of(trainer)
+    text = text_of(trainer)  # None for a user's own data module. Its `card` describes the corpus
     network = getattr(module, "network", module)
     data_hashes = _data_hashes(trainer)
     core_hash, _ = core_code()  # of the source files that users may edit in place
@@ -293,7 +294,7 @@ def _data_hashes(trainer: Trainer) -> dict[str, Any]:
         hashes["tokens"] = text.card.tokens_sha256
         hashes["first_batches"] = _hash_first_batches(state_of(trainer))
         return hashes
-    # Of a user's own data, at most a fingerprint is known.
+    # For a user's own dataset there is at most a fingerprint: its size and a hash of some items.
     fingerprint = require(trainer, Steps).fingerprint
     if fingerprint:
         hashes["tokens"] = hashlib.sha256(fingerprint.encode()).hexdigest()
@@ -329,12 +330,13 @@ def _hash_first_batches(state: RunState) -> str | None:
     The hash is the same however a step is divided among batches and processes. Return None if the
     user's own loader or dataset makes the batches, since those may differ from what is read here.
     """
-    stream = state.stream  # the run's view of its training loader
+    # `stream` wraps the training loader. A window is one training sequence.
+    stream = state.stream
     if not (isinstance(stream, StepStream) and stream.gives_our_windows):
         return None
 
-    # The sampler can draw only once `plan` has told it where each step begins. This call leaves
-    # out augmentation, which is harmless: training calls `plan` again before it reads a batch.
+    # `plan` tells the sampler where each step begins, which it needs in order to draw. Training
+    # calls it again, with its settings for augmentation, so this call does not affect the run.
     stream.sampler.plan(state.length.windows_before)
     window_count = HASHED_STEPS * state.length.windows_per_step
     indices = stream.sampler.at(0, window_count)  # from the start of the run

@@ -1,7 +1,4 @@
-"""The rows of the printed plan that only a resumed or branched run has.
-
-A branch is a new run that goes on from another run's checkpoint.
-"""
+"""The rows of the summary before training that only a run from a checkpoint has."""
 
 import math
 from typing import TYPE_CHECKING, Any
@@ -17,7 +14,8 @@ if TYPE_CHECKING:
 def print_resumption(run: "Run", checkpoint: Checkpoint, schedule: Any) -> None:
     """Print where the run goes on from, and what has changed.
 
-    `schedule` is the module's `Schedule`, or None if the optimizer follows another.
+    A branch is a new run that goes on from another run's checkpoint. `schedule` is our
+    learning-rate `Schedule`, or None if the user's own optimizer or scheduler replaces it.
     """
     label = "Branching" if run.start.is_branch else "Resuming"
     print(row(label, f"from step {checkpoint.step:,} of {display.short(checkpoint.path)}"))

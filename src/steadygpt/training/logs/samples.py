@@ -38,12 +38,12 @@ class TextSamples(Callback):
         self._latest_step: int | None = None
 
     def prompt_for(self, module: LightningModule) -> str | None:
-        """Return the stated prompt, or one that suits the text. None if the module cannot write."""
+        """Return the user's prompt, or a default. None if the module cannot generate text."""
         tokenizer, _ = tokenizer_of(module)
         text = text_of(module.trainer)
         if tokenizer is None or not hasattr(module, "language_model"):
             return None
-        if self.prompt is not None or text is None:  # the user's own data suggests no prompt
+        if self.prompt is not None or text is None:  # a user's own data module gives no default
             prompt = self.prompt or ""
             tokenizer.encode(prompt)  # refuses what the tokenizer cannot spell
             return prompt

@@ -52,7 +52,11 @@ class StepLog:
         self._seconds: deque[float] = deque(maxlen=REMEMBERED_STEPS)
 
     def add(self, step: int, lr: float, figures: Tensor) -> None:
-        """Note a step. `figures` is (3,): its trained loss, its `train_loss` and its norm."""
+        """Queue a step's numbers for `read`, without waiting for the device.
+
+        `figures` is (3,): the loss that was backpropagated, the loss to display, and the gradient
+        norm. The losses differ only if the module logs a `train_loss` of its own.
+        """
         self.unread.append(_UnreadStep(step, lr, figures))
 
     def read(self) -> None:
@@ -78,7 +82,6 @@ class StepLog:
         now = time.perf_counter()
         has_start_time = bool(self.timed_at)  # false at the first step, which only starts the clock
         if has_start_time:
-            # Several steps may have ended since the last timing. Each gets their mean time.
             seconds = now - self.timed_at
             seconds_per_step = seconds / self.untimed_steps
             self._seconds += [seconds_per_step] * self.untimed_steps

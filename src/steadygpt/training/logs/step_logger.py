@@ -96,6 +96,7 @@ class StepLogger(Callback):
         groups = optimizer.param_groups
         groups_at_peak_lr = (group for group in groups if group.get("initial_lr") == self._peak_lr)
         shown_group = next(groups_at_peak_lr, groups[0])
+        # `lr_scale` is 1, unless the rate has been lowered to recover from a divergence.
         self._lr = float(shown_group["lr"]) * self.lr_scale
         if self._computes_norm:
             gradients = [p.grad for p in parameters_of(optimizer) if p.grad is not None]
@@ -104,8 +105,8 @@ class StepLogger(Callback):
     def metrics_before_update(self, trainer: Trainer) -> StepMetrics | None:
         """Return the figures of the step that is under way, or None if the step has no loss.
 
-        Recovery judges a step by these before the weights change. Reading them waits for the
-        device.
+        The recovery add-on uses them to skip a spike before it changes the weights. Reading them
+        waits for the device.
         """
         step = trainer.global_step + 1
         self._queue_step(trainer, step)
@@ -138,7 +139,7 @@ class StepLogger(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         """Queue the figures of a step that has ended, and read and log them if that is due."""
-        if self._epoch_totals.sums:
+        if self._epoch_totals.sums:  # `on_epoch=True` totals from before a resume, still unmerged
             self._epoch_totals.add_sums(trainer)
         step = trainer.global_step
         if step == self._step:
@@ -175,7 +176,7 @@ class StepLogger(Callback):
         if latest is None or latest.step != self._step:  # `training_step` has skipped this one
             return {}
         scalars = {"train_loss": latest.train_loss, "lr": latest.lr}
-        if self._computes_norm:
+        if self._computes_norm:  # otherwise the module logs it itself
             scalars["grad_norm"] = latest.grad_norm
         return scalars
 
