@@ -123,7 +123,7 @@ class Attention(nn.Module):
 
     def __init__(self, shape: Architecture, initialize: Initializer) -> None:
         super().__init__()
-        self.heads = [shape.n_heads, shape.kv_heads, shape.kv_heads]
+        self.heads = [shape.n_heads, shape.kv_heads, shape.kv_heads]  # of queries, keys and values
         self.head_dim = shape.head_size
         self.dropout = shape.dropout
         self.window: int | None = None  # how many tokens each one sees, itself included

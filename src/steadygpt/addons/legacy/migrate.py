@@ -90,12 +90,14 @@ def _noted_encodings(card: dict[str, Any]) -> dict[str, str]:
 
 
 def _to_version_four(extras: Any) -> None:
-    """Record that a run on our text was read by the rules of 0.3, unless it names older ones.
+    """Upgrade a checkpoint of format 3, which release 0.3 wrote, to format 4.
 
-    Format 3 left `reader` empty for its own rules, and today an empty one means today's rules.
+    `reader` names the release whose rules turned the run's files into tokens. An empty `reader`
+    means the release that wrote the checkpoint, so release 0.3 has to be named from now on.
     """
-    if extras.get("data") and not extras.get("reader"):
-        extras["reader"] = {"version": 3}
+    used_text_data_module = extras.get("data")  # only that module stores a data card
+    if used_text_data_module and not extras.get("reader"):
+        extras["reader"] = {"version": 3}  # release 0.3
 
 
 def migrate_record(record: dict[str, Any]) -> None:

@@ -33,9 +33,7 @@ def prune_runs(runs: list[RunFolder], only_best: bool, is_confirmed: bool) -> No
 
     rows = [[display.short(file), display.size(size)] for file, size in bytes_by_file.items()]
     print(display.table([], rows))
-    total_size = display.size(sum(bytes_by_file.values()))
-    amount = f"{display.counted(len(bytes_by_file), 'checkpoint')} ({total_size})"
-    if not (is_confirmed or _ask_to_remove(amount)):
+    if not (is_confirmed or _ask_to_remove(_amount(list(bytes_by_file.values())))):
         return
 
     # While the user was deciding, a new run may have started from one of the shown checkpoints.
@@ -43,7 +41,13 @@ def prune_runs(runs: list[RunFolder], only_best: bool, is_confirmed: bool) -> No
     for run, shown_files in spare_by_run.items():
         if shown_files:
             _remove_if_still_spare(run, shown_files, only_best, base_models)
-    print(f"Removed {amount}.")
+    removed_bytes = [size for file, size in bytes_by_file.items() if not file.exists()]
+    print(f"Removed {_amount(removed_bytes)}.")
+
+
+def _amount(sizes_bytes: list[int]) -> str:
+    """Count and add up checkpoints by their sizes, as in "2 checkpoints (3.1 MB)"."""
+    return f"{display.counted(len(sizes_bytes), 'checkpoint')} ({display.size(sum(sizes_bytes))})"
 
 
 def _size_bytes(file: Path) -> int:

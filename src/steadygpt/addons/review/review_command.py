@@ -31,7 +31,8 @@ def review(arguments: list[str]) -> None:
     Example: steadygpt review --config configs/gpt_small.yaml --measure
     """
     options, settings = _parse(arguments)  # `settings` are the arguments that `fit` would take
-    budget_plan = None  # the settings that `--budget` chooses, while `plan` is what is reviewed
+    # `plan` is what is reviewed: the contents of the file `--plan`, or the run of a config.
+    budget_plan = None  # what `--budget` has chosen for that run, if it is given
     if options.plan:
         _refuse_config_flags(options, settings)
         plan = read_plan_file(options.plan)
@@ -42,7 +43,8 @@ def review(arguments: list[str]) -> None:
         raise UserError("There is nothing to review. Give --config FILE or --plan FILE.")
 
     resources = estimate_resources(plan)
-    # A budget in seconds tells the run's time, where the estimate could not.
+    # `working` holds the printed lines. If the time could not be estimated, the line "Time" points
+    # to the budget, which is printed above the review.
     if budget_plan and budget_plan.budget.seconds and not resources.seconds:
         resources.working["Time"] = f"as planned above, for a budget of {budget_plan.budget}"
     result = Review(review_plan(plan), resources)

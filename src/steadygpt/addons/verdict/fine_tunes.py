@@ -39,9 +39,10 @@ def add_initial_score(verdict: Verdict, initial: dict[str, Any], windows: int) -
     `initial` is the stored score from before. `windows` is how many sequences the final one covers.
     """
     has_same_windows = initial.get("windows") == windows
-    # An earlier release stored the share of the text that it had scored, in place of that count.
-    is_of_whole_text = initial.get("scored_share") == 1
-    if has_same_windows or is_of_whole_text:
+    # Release 0.3 stored no count, but the share of a validation's batches that it had scored
+    # before tuning. So a share of 1 also means the very batches of the final score.
+    has_all_batches = initial.get("scored_share") == 1
+    if has_same_windows or has_all_batches:
         verdict.initial_bits_per_byte = initial["bits_per_byte"]
     else:
         verdict.left_out["initial"] = "this run did not score it on the same tokens"

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from steadygpt import seams
 from steadygpt.data import cache
 from steadygpt.data.reading.decoding import NotText, start_of
-from steadygpt.errors import UserError
 from steadygpt.seams import shipped_files
 from steadygpt.seams.files import Opener, OpensFiles
 from steadygpt.support.files import write_text
@@ -18,12 +17,17 @@ OPENING_FORMATS = ("auto", "lines")  # any other `data.format` takes a file as i
 
 
 class NeedsAddon(NotText):
-    """A file that a deleted add-on would open. In a folder it is skipped and named."""
+    """The error for a file like a PDF, if the add-on `documents` has been deleted.
 
-    def __init__(self, label: str, kind: str) -> None:
-        # Bypass `NotText.__init__`, whose sentence would not name the add-on.
-        UserError.__init__(self, str(seams.refusal(shipped_files.ADDON_NAME, f"{label} ({kind})")))
-        self.kind = f"a file that needs the add-on {shipped_files.ADDON_NAME} ({kind})"
+    In a folder such a file is skipped, like any other `NotText`, and the data card names it.
+    """
+
+    def __init__(self, label: str, file_kind: str) -> None:
+        """Word the error for the file `label`. `file_kind` is like "a PDF"."""
+        addon = shipped_files.ADDON_NAME
+        super().__init__(label, f"a file that needs the add-on {addon} ({file_kind})")
+        # In place of the usual message, give the sentence that says how to put the add-on back.
+        self.args = seams.refusal(addon, f"{label} ({file_kind})").args
 
 
 def opener_for(path: Path, label: str) -> Opener | None:
