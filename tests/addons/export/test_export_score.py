@@ -126,7 +126,7 @@ def test_without_its_tokens_it_is_not_scored_until_they_are_put_back(project, mo
     for text in (said, card()):
         assert "was not scored" in text
         assert not re.search(r"loss \d|bits per byte", text)
-    project.steady(*said.rpartition(": steadygpt ")[2].split()).ok()
+    project.steady(*re.search("export again: steadygpt (.*)", said)[1].split()).ok()
     export(project.steady, project.run(), "hf", "bf16", "again").ok()
     assert stated_loss(card("again"), "bf16") > 0
 

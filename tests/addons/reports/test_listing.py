@@ -92,6 +92,21 @@ def test_pruning_spares_the_base_of_another_run(project, steady):
     assert [(project.run(n) / "checkpoints/last.ckpt").exists() for n in (0, 1)] == [True, False]
 
 
+def test_pruning_counts_only_what_it_has_removed(project, steady, monkeypatch):
+    project.fit("--checkpoint.save_top_k=3").ok()
+    base, spare, _ = project.top_k()
+
+    def agree_after_a_fine_tune_has_begun(question):
+        assert "2 checkpoints" in question
+        project.fit("--model.init_from", base, "--trainer.max_steps=6").ok()
+        return "y"
+
+    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+    monkeypatch.setattr("builtins.input", agree_after_a_fine_tune_has_begun)
+    assert "Removed 1 checkpoint " in steady("runs", "--prune").ok().out
+    assert base.exists() and not spare.exists()
+
+
 def test_a_repeated_command_cannot_start_from_the_newest_run(project):
     project.fit().ok()
     project.fit("--model.init_from=best", "--auto_resume").refused("version_0", "--auto_resume")

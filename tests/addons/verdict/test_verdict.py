@@ -182,7 +182,7 @@ def test_a_verdict_clears_only_the_checkpoint_that_it_checked(project, steady, o
     for name in ("best", "last"):
         said = project.steady("export", name, "--format=hf", f"--output=model_{name}").ok().out
         assert ("could not be checked" in said) == (name == "last")
-    steady(*shlex.split(said.partition("export again: ")[2])[1:]).ok()
+    steady(*shlex.split(said.partition("export again: ")[2].splitlines()[0])[1:]).ok()
     assert "checked" not in project.steady("export", "last", "--format=hf", "--output=b").ok().out
 
 
