@@ -175,3 +175,22 @@ def test_a_drawn_seed_is_kept(project):
     project.fit("--seed_everything", "true", "--ckpt_path", "last").ok()
     project.fit("--seed_everything", seed).ok()
     assert differences(project.run(0), project.run(1)) == []
+
+
+def test_a_resume_from_a_top_k_file_of_several_saves_later_leaves_no_displaced_file(
+    project, unbroken
+):
+    """As when an upload is cut after the newest top-k file, and has skipped the one before."""
+    project.interrupt(8)
+    shutil.copytree(project.run(), "as_uploaded")
+    with during_step(16, lambda module: signal.raise_signal(signal.SIGTERM)):
+        assert project.resume().status == 128 + signal.SIGTERM
+    newest = project.top_k()[-1]
+    assert newest.name.startswith("step=16")
+    shutil.copy(newest, "as_uploaded/checkpoints")
+    shutil.rmtree(project.run())
+    shutil.move("as_uploaded", project.run())
+
+    project.resume().ok()
+
+    assert [file.name for file in project.top_k()] == [file.name for file in unbroken.top_k()]

@@ -37,26 +37,29 @@ def make_last_checkpoint(run: RunFolder, resumed: Checkpoint) -> None:
     """
     if resumed.path.absolute() == run.last.absolute():
         return
-    if _was_save_interrupted(run, resumed):
-        # The save would have deleted the checkpoints that `resumed` pushed out of the best k.
-        displaced_names = resumed.extras.get("retired", ())
-        for path in run.top_k():
-            if path.name in displaced_names:
-                path.unlink()
+    displaced_names = _displaced_since_last(run, resumed)
+    for path in run.top_k():
+        if path.name in displaced_names:
+            path.unlink()
     atomic_copy(resumed.path, run.last)
 
 
-def _was_save_interrupted(run: RunFolder, resumed: Checkpoint) -> bool:
-    """Tell whether the run was killed after it wrote `resumed`, but before that save was complete.
+def _displaced_since_last(run: RunFolder, resumed: Checkpoint) -> set[str]:
+    """Name the files that left the best k after `last.ckpt` was saved, up to `resumed`'s save.
 
-    A save ends by writing `last.ckpt`, so after such a kill `last.ckpt` is missing or older.
+    A save ends by writing `last.ckpt`, so after a kill in mid-save `last.ckpt` is missing or older
+    than `resumed`. In a remote run it may be several saves older, since uploads skip saves.
     """
+    displaced_by_resumed = set(resumed.extras.get("retired", ()))
     if not run.last.exists():
-        return True
+        return displaced_by_resumed
     try:
-        return _step_of(run.last) < resumed.step
+        last = read_without_advice(run.last, verify=False)
     except UserError:  # `last.ckpt` is unreadable, so its step is unknown
-        return False
+        return set()
+    if last.step >= resumed.step:  # no kill: the user has gone back to an earlier checkpoint
+        return set()
+    return displaced_by_resumed | (set(last.top_k) - set(resumed.top_k))
 
 
 def bring_top_k(run: RunFolder, resumed: Checkpoint) -> None:
