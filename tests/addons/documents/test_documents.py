@@ -1,6 +1,7 @@
 """Each kind of document gives its text, and one that cannot is named."""
 
 import gzip
+import zipfile
 
 import pytest
 
@@ -203,6 +204,24 @@ def test_a_word_file_keeps_its_unbreakable_hyphens_and_loses_its_hidden_text():
     hidden_mark = "<w:pPr><w:rPr><w:vanish/></w:rPr></w:pPr>"  # which hides no run
     content = files.word(FIRST, more=f"<w:p>{hidden_mark}{runs}</w:p>")
     assert documents_in(write("a.docx", content)) == [f"{FIRST}\n\nwell-known, and shown\n"]
+
+
+def test_a_word_file_loses_the_text_that_its_styles_hide():
+    styles = (
+        '<w:styles xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main">'
+        '<w:style w:styleId="Note"><w:rPr><w:vanish/></w:rPr></w:style>'
+        '<w:style w:styleId="Heir"><w:basedOn w:val="Note"/></w:style>'
+        '<w:style w:styleId="Plain"/></w:styles>'
+    )
+    paragraphs = (
+        '<w:p><w:pPr><w:pStyle w:val="Heir"/></w:pPr><w:r><w:t>secret</w:t></w:r></w:p>'
+        '<w:p><w:r><w:rPr><w:rStyle w:val="Note"/></w:rPr><w:t>secret</w:t></w:r>'
+        '<w:r><w:rPr><w:rStyle w:val="Plain"/></w:rPr><w:t>shown</w:t></w:r></w:p>'
+    )
+    write("a.docx", files.word(FIRST, more=paragraphs))
+    with zipfile.ZipFile("a.docx", "a") as document:
+        document.writestr("word/styles.xml", styles)
+    assert documents_in("a.docx") == [f"{FIRST}\n\nshown\n"]
 
 
 def test_the_format_text_calls_no_document_an_archive():

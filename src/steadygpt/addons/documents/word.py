@@ -8,6 +8,7 @@ A *part* is a file inside the .docx, which is a zip. A *run* is some text with o
 import io
 import re
 import zipfile
+from typing import Any
 
 from lxml import etree
 
@@ -16,6 +17,7 @@ from steadygpt.seams.shipped_files import ZIP_MAGIC
 
 # The parts with text, like word/document.xml and word/footnotes.xml.
 _TEXT_PART = re.compile(r"word/(document\d*|footnotes|endnotes)\.xml")
+_STYLES_PART = "word/styles.xml"
 _MISREAD_TAG = re.compile(rb"[<:](noBreakHyphen|vanish)[\s/>]")  # like <w:vanish/>
 _OFF = ("0", "false", "off")  # as in <w:vanish w:val="0"/>, which shows the run
 _FIELD_MARKS = ("fldChar", "instrText")
@@ -31,13 +33,16 @@ def as_shown(content: bytes) -> bytes | None:
     with zipfile.ZipFile(io.BytesIO(content)) as original:
         parts = _xml_parts(original)
     text_parts = [name for name in parts if _TEXT_PART.fullmatch(name)]
-    parts_to_amend = [name for name in text_parts if _MISREAD_TAG.search(parts[name])]
+    hiding_styles = _hiding_styles(parts.get(_STYLES_PART, b""))
+    parts_to_amend = [
+        name for name in text_parts if hiding_styles or _MISREAD_TAG.search(parts[name])
+    ]
     if not parts_to_amend:
         return None
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as amended:
         for name, xml in parts.items():
-            amended.writestr(name, _amended(xml) if name in parts_to_amend else xml)
+            amended.writestr(name, _amended(xml, hiding_styles) if name in parts_to_amend else xml)
     return packed.getvalue()
 
 
@@ -51,11 +56,58 @@ def _xml_parts(document: zipfile.ZipFile) -> dict[str, bytes]:
     return {part.filename: document.read(part) for part in parts}
 
 
-def _amended(xml: bytes) -> bytes:
-    """Return Word's XML with non-breaking hyphens as plain ones, and with hidden text removed."""
+def _parsed(xml: bytes) -> tuple[Any, str]:
+    """Return a part's root element, and lxml's spelling of Word's prefix "w:"."""
     parser = etree.XMLParser(resolve_entities=False, huge_tree=True, recover=True)
     root = etree.fromstring(xml, parser)
-    w = "{" + str(etree.QName(root).namespace) + "}"  # lxml's spelling of Word's prefix "w:"
+    return root, "{" + str(etree.QName(root).namespace) + "}"
+
+
+def _stated_hiding(element: Any, w: str) -> bool | None:
+    """Tell whether a run's or a style's own formatting hides text. None if it does not say."""
+    vanish = element.find(f"{w}rPr/{w}vanish")  # <w:rPr> holds the formatting
+    return None if vanish is None else vanish.get(f"{w}val") not in _OFF
+
+
+def _value_at(element: Any, path: str, w: str) -> str | None:
+    """Return the `w:val` of the child at `path`, or None if there is no such child."""
+    child = element.find(path)
+    return None if child is None else child.get(f"{w}val")
+
+
+def _hiding_styles(styles_xml: bytes) -> set[str]:
+    """Return the ids of the styles that hide their text, themselves or through a parent style."""
+    if not _MISREAD_TAG.search(styles_xml):
+        return set()
+    root, w = _parsed(styles_xml)
+    hiding = []
+    heirs: dict[str | None, list[str]] = {}  # by a style, those that take its hiding as it is
+    for style in root.iter(f"{w}style"):
+        style_id = style.get(f"{w}styleId", "")
+        hides = _stated_hiding(style, w)
+        if hides:
+            hiding.append(style_id)
+        elif hides is None:
+            heirs.setdefault(_value_at(style, f"{w}basedOn", w), []).append(style_id)
+    for style_id in hiding:  # the list grows as it is read, until no heir is left
+        hiding += heirs.pop(style_id, [])
+    return set(hiding)
+
+
+def _is_hidden(run: Any, hiding_styles: set[str], w: str) -> bool:
+    """Tell whether Word hides a run: by its own formatting, or else by its styles."""
+    stated = _stated_hiding(run, w)
+    if stated is not None:
+        return stated
+    by_character_style = _value_at(run, f"{w}rPr/{w}rStyle", w) in hiding_styles
+    paragraph = next(run.iterancestors(f"{w}p"), run)
+    by_paragraph_style = _value_at(paragraph, f"{w}pPr/{w}pStyle", w) in hiding_styles
+    return by_character_style != by_paragraph_style  # in Word, two hiding styles cancel out
+
+
+def _amended(xml: bytes, hiding_styles: set[str]) -> bytes:
+    """Return Word's XML with non-breaking hyphens as plain ones, and with hidden text removed."""
+    root, w = _parsed(xml)
     for hyphen in list(root.iter(f"{w}noBreakHyphen")):
         hyphen.tag = f"{w}t"  # <w:t> holds plain text
         hyphen.text = "-"
@@ -63,8 +115,6 @@ def _amended(xml: bytes) -> bytes:
     # fields, like links, since a field may begin in one run and end in another.
     field_marks = [w + name for name in _FIELD_MARKS]
     for run in list(root.iter(f"{w}r")):
-        vanish = run.find(f"{w}rPr/{w}vanish")  # <w:rPr> holds the run's formatting
-        is_hidden = vanish is not None and vanish.get(f"{w}val") not in _OFF
-        if is_hidden:
+        if _is_hidden(run, hiding_styles, w):
             run[:] = [child for child in run if child.tag in field_marks]
     return bytes(etree.tostring(root))
