@@ -60,7 +60,8 @@ def go_template(tokenizer: Tokenizer) -> str:
     heads = _heads(tokenizer, has_tools=bool(calls))  # Go code for a chat's start, by first role
 
     # Find the first message with which the model's template can open, and write what precedes it.
-    template = _action('$first := ""') + _action('$last := ""')
+    template = _action('$first := ""')
+    template += _action('$last := ""')
     # In Go, `eq x a b` means x == a or x == b.
     may_open = "eq .Role " + " ".join(f'"{role}"' for role in heads)
     note_first = _if(f"and (not $first) ({may_open})", _action("$first = .Role"))

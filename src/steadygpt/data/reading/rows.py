@@ -13,6 +13,7 @@ from steadygpt.data.reading import decoding, records, tables
 from steadygpt.data.reading.decoding import Note
 from steadygpt.data.reading.documents import END, FileFormat, Pieces, Records
 from steadygpt.data.reading.field_faults import FieldFaults
+from steadygpt.data.reading.parquet import parquet_records
 from steadygpt.data.settings import TextSettings
 from steadygpt.seams.examples import can_read_examples
 from steadygpt.seams.shipped_examples import has_form
@@ -26,7 +27,7 @@ def rows_in(file: FileFormat, path: Path, label: str, note: Note) -> Records:
     `file` says how the file is read: its format, its encoding and the settings.
     """
     if file.kind == "parquet":
-        yield from records.parquet_records(path, label, file.settings)
+        yield from parquet_records(path, label, file.settings)
         return
     with decoding.open_text(path, label, file.encoding) as text_file:
         if file.kind in ("json", "jsonl"):
