@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from steadygpt.errors import require_at_least
-from steadygpt.model.kernels import cpu, gpu
+from steadygpt.model.kernels import cpu, few_rows, gpu
 
 
 class Linear(nn.Linear):
@@ -30,8 +30,8 @@ class Linear(nn.Linear):
         if cast_weight is not None:
             # Reuse the 16-bit copy, to save a cast per micro-batch. `weight` gets the gradient.
             return F.linear(x, gpu.with_gradient_to(self.weight, cast_weight), self.bias)
-        if cpu.is_bound_by_reading(x, self.weight):  # a few rows, as in generation
-            return cpu.linear_on_all_cores(x, self.weight, self.bias)
+        if few_rows.is_bound_by_reading(x, self.weight):  # a few rows, as in generation
+            return few_rows.linear_on_all_cores(x, self.weight, self.bias)
         return F.linear(x, self.weight, self.bias)
 
     def _cast_for_training(self) -> Tensor | None:
