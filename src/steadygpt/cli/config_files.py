@@ -81,10 +81,10 @@ def is_class_path(text: object) -> bool:
 
 
 def _flatten_classes(mapping: yaml.MappingNode) -> yaml.MappingNode:
-    """Bring a config's `model` and `data` entries into the flat form that the parser takes.
+    """Flatten a config's `model` and `data` entries in place, as the parser takes them.
 
     `model: my.Module` becomes `model: {class_path: my.Module}`, and `model: {init_args: {x: 1}}`
-    becomes `model: {x: 1}`. The mapping is changed in place, and returned.
+    becomes `model: {x: 1}`.
     """
     for index, (key, value) in enumerate(mapping.value):  # a list of (key node, value node)
         if key.value not in ("model", "data"):
@@ -99,10 +99,7 @@ def _flatten_classes(mapping: yaml.MappingNode) -> yaml.MappingNode:
 
 
 def _lift_init_args(group: yaml.MappingNode) -> None:
-    """Move the entries under `init_args` up into the `model` or `data` group, in place.
-
-    A mapping node's `value` is its list of (key node, value node).
-    """
+    """Move the entries under `init_args` up into the `model` or `data` group, in place."""
     entries = []
     lifted_entries = []
     for key, value in group.value:
@@ -206,10 +203,7 @@ def _check_nodes(mapping: yaml.MappingNode, name: str) -> None:
 
 
 def _check_keys(mapping: yaml.MappingNode, prefix: str, name: str) -> None:
-    """Refuse a key that is a list or a mapping, or that this mapping has twice.
-
-    The mapping's dotted `prefix`, like "model.", and the file's `name` are for the messages.
-    """
+    """Refuse a key that is a list or a mapping, or that this mapping has twice."""
     seen = set()
     for key, _ in mapping.value:
         place = place_of(key, name)

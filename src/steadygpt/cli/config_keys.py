@@ -89,10 +89,7 @@ class _ConfigCheck:
         return text
 
     def _check_mapping(self, mapping: yaml.MappingNode, prefix: str) -> None:
-        """Check each entry of a YAML mapping, and remove in place those that can be ignored.
-
-        `prefix` is the mapping's place in the config: "" at the top, or else like "model.".
-        """
+        """Check each entry under `prefix`, like "model.", and remove those that can be ignored."""
         for key_node, value_node in list(mapping.value):
             key = f"{prefix}{key_node.value}"
             place = place_of(key_node, self.config.name)
@@ -111,11 +108,7 @@ class _ConfigCheck:
                 mapping.value.remove((key_node, value_node))
 
     def _should_keep_entry(self, key: str, value: yaml.Node, place: str) -> bool:
-        """Check one entry of the config. Return True to keep it, or False to drop it.
-
-        A known setting is kept. So is a group like `model:`, once its own entries are checked. An
-        unknown key is dropped if it is harmless, and otherwise raises a `UserError`.
-        """
+        """Tell whether an entry is a known setting or group. Refuse any other, unless harmless."""
         is_group = any(known.startswith(f"{key}.") for known in self.known_keys)
         if is_group and isinstance(value, yaml.MappingNode):
             self._check_mapping(value, f"{key}.")

@@ -86,7 +86,6 @@ def gpt_class_in(arguments: list[Argument]) -> Any:
     if not name:
         return None
     network_class = import_class(name)
-    # `takes_shape` is true for a subclass of `GPT` whose constructor takes an `Architecture`.
     return network_class if takes_shape(network_class) else None
 
 
@@ -127,11 +126,7 @@ def settings_parser(
 def _add_model_and_data(
     parser: ArgumentParser, classes: dict[str, Any], has_gpt_class: bool
 ) -> None:
-    """Add a `--model.*` or `--data.*` flag for each argument of the two classes' constructors.
-
-    `classes` has the module's class under "model", and the data module's under "data".
-    `has_gpt_class` says that `model.network` names a subclass of `GPT`.
-    """
+    """Add a `--model.*` or `--data.*` flag for each argument of the two classes' constructors."""
     # These get no flag: the data decides `SIZES` (`vocab_size` and `context_length`), and a loaded
     # model decides `family` (a kind of model other than our GPT, like Gemma).
     skipped: dict[str, Any] = {"model": {*SIZES, "family"}}

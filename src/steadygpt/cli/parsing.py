@@ -52,8 +52,7 @@ def short_errors(parser: ArgumentParser, arguments: list[str], place: str = "") 
 def note_repeats(arguments: list[str], flags: Iterable[str]) -> None:
     """Warn if one of these flags is given several values, since only the last one counts.
 
-    A user who writes `--data.path a --data.path b` expects both texts to be read. So the warning
-    shows how to write them as one list.
+    A user who writes `--data.path a --data.path b` expects both texts to be read.
     """
     words = []
     for argument in arguments:  # `--flag=value` becomes two words

@@ -1,8 +1,7 @@
 """What a command asks for. Flags beat config files, which beat the settings in a checkpoint.
 
 The command's *arguments* are its words, with each config file read. A setting is *stated* if they
-give it a value. The *config* is what the parser makes of them, with all the defaults. `STOCK` has
-our own module and data module, which a class of the user's can replace.
+give it a value. The *config* is what the parser makes of them, with all the defaults.
 """
 
 import io
@@ -205,10 +204,7 @@ def _find_checkpoint(request: Request) -> None:
 
 
 def _check_request(request: Request) -> None:
-    """Refuse a model that does not exist and a number beyond its limit.
-
-    Warn too if a flag like `--data.path` is repeated, since only its last source is read.
-    """
+    """Refuse a missing model and a number beyond its limit, and warn of a repeated source."""
     models = stated_models(request)
     # Skip this with a checkpoint, which has its own weights and tokenizer, and with a class other
     # than the built-in ones (`STOCK`), which may accept other names.
@@ -218,18 +214,13 @@ def _check_request(request: Request) -> None:
         for key, name in models.items():
             require_model(name, request.root, _TOKENIZER_HINT if key == "data.tokenizer" else "")
     # Our own `model.*` and `data.*` are left out, since their rules in `settings.py` check them.
-    # The keys are whole names already, so the prefix for messages is empty.
     check_limits("", {key: value for key, value in request.config.items() if key not in STOCK_KEYS})
     words = [argument for argument in request.arguments if isinstance(argument, str)]
     note_repeats(words, [f"--{key}" for key in TEXT_KEYS])
 
 
 def stated_models(request: Request) -> dict[str, str]:
-    """Return the stored models that the user has named, like {"model.init_from": "best"}.
-
-    Two settings can name a model: `model.init_from` and `data.tokenizer`. A setting is left out if
-    its value is a keyword, like `auto` or `bpe`.
-    """
+    """Return the stored models that the user has named, like {"model.init_from": "best"}."""
     keywords = ("auto", "bytes", *LEARNED)
     models: dict[str, str] = {}
     for key in ("model.init_from", "data.tokenizer"):

@@ -1,8 +1,4 @@
-"""From what a command asks for to the settings of its run. Only an add-on reads text here.
-
-A *request* is the parsed command, whose `config` is completed here in place. A *launch* is one
-start of a run, which may be resumed many times.
-"""
+"""From what a command asks for to the settings of its run. Only an add-on reads text here."""
 
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -61,9 +57,8 @@ def settle(request: Request) -> Start:
 
     # A checkpoint or a fine-tune's base model overrides the config's architecture and tokenizer.
     base = _adopt_model(request, device)
-    # The base's sizes: a `family` if it is a model like Gemma, and otherwise a GPT's architecture.
     base_shape = (base.family or base.base_architecture) if base else None
-    conventions = _conventions_of(base)  # its special tokens and chat template
+    conventions = _conventions_of(base)
     choices = {}  # the add-ons may choose settings that are still open, as for `--budget`
     for addon in seams.addons_with(ChoosesSettings):
         choices.update(addon.choose_settings(request, device, base_shape, conventions))
@@ -159,11 +154,7 @@ def _check_stored_settings(request: Request, stored: dict[str, Any]) -> list[Cha
 
 
 def _apply_implied_settings(request: Request) -> None:
-    """Override some settings in the config for this launch only.
-
-    `settle` calls this after it has copied the settings that the run stores, so these overrides
-    never reach `config.yaml`.
-    """
+    """Override some settings for this launch only, after `settle` has copied those to store."""
     config = request.config
     # An optimizer class with no stated `lr` gets `model.peak_lr`, and not its own default.
     if setting_checks.leaves_lr_to_us(request.arguments, config):
@@ -225,10 +216,7 @@ def _request_record(
 
 
 def instantiate(request: Request, start: Start) -> Settings:
-    """Build the objects that the config names, like a logger, and freeze the settings.
-
-    `settle` must have completed the config, and `start` is what it returned.
-    """
+    """Build the objects that a settled config names, like a logger, and freeze the settings."""
     config = request.config
     built = request.parser.instantiate(config)
     model = class_arguments(built.model)

@@ -38,13 +38,7 @@ def leaves_lr_to_us(arguments: list[Argument], config: Namespace) -> bool:
 def refuse_mistakes(
     config: Namespace, gpt_class: type | None, is_new_fit: bool, has_checkpoint: bool
 ) -> None:
-    """Refuse bad `model.*` settings and a bad gradient clip now, before the slow reading of text.
-
-    Building the module checks its settings too, but that happens only after the text is read.
-
-    `gpt_class` is the subclass of `GPT` that `model.network` names, if any. `is_new_fit` says that
-    a run is being started, and not resumed or scored.
-    """
+    """Refuse bad `model.*` settings and a bad gradient clip, before the slow reading of text."""
     clip_key = "trainer.gradient_clip_val"
     RULES[clip_key].check(clip_key, config[clip_key])
 
@@ -81,7 +75,6 @@ def warn_of_unused_settings(config: Namespace, gpt_class: type | None, defaults:
     for key, rule in RULES.items():
         if not rule.unless or config.get(key) == defaults.get(key):
             continue
-        # `rule.unless` lists the cases in which the setting has no effect.
         reason = next((case.reason for case in rule.unless if case.holds(settings)), None)
         if reason:
             keys_by_reason.setdefault(reason, []).append(key)

@@ -1,8 +1,4 @@
-"""The data card: what a corpus holds, and what is amiss with it.
-
-A *part* is the training, validation or test set. An *example* is a row that stays whole, like a
-chat. A token is *scored* if it counts in the loss.
-"""
+"""The data card: what a corpus holds, and what is amiss with it."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,9 +1,4 @@
-"""The settings that decide which text is trained on, and how it is split.
-
-A *source* is one file, folder, glob or URL that the user names. A *part* is the training,
-validation or test set. An *example* is a record that an add-on reads whole, like a chat, where
-plain text is taken from one field. A *form* is the fields by which an example is known.
-"""
+"""The settings that decide which text is trained on, and how it is split."""
 
 import codecs
 import json

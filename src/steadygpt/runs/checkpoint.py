@@ -1,9 +1,7 @@
 """A run's checkpoints: what one holds, and reading it without running any code.
 
 A *stock* network is one that steadygpt builds with no class of the user's. A *changed* GPT is a
-subclass, or has other parts. A *family* is a kind of model that transformers computes, like Gemma.
-*Shards* are tensors that lie in a folder beside the checkpoint's file. The *top-k* files are the
-checkpoints that are kept for their good scores.
+subclass, or has other parts.
 """
 
 import pickle

@@ -1,8 +1,4 @@
-"""Where runs live, how one is found, and who may write to it.
-
-A project is the folder in which `lightning_logs` lies. A remote run lives in a storage, like a
-bucket, and is worked on in a local copy. `storage_for` gives None for any other path.
-"""
+"""Where runs live, how one is found, and who may write to it."""
 
 import errno
 import os
@@ -156,7 +152,6 @@ class RunFolder:
                 for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):  # from a killed save
                     leftover.unlink()
             sending = storage.writing(self.path, stop_signal) if storage else nullcontext()
-            # `holding` remembers the folder, so that a write can tell if it has been moved.
             with holding(self.path), sending:
                 yield
         finally:

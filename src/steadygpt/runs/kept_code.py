@@ -84,10 +84,9 @@ def _write_copy(folder: Path, sources: Sources) -> None:
 
 
 def earlier_cores(record: dict[str, Any]) -> list[str] | None:
-    """List the earlier versions of the core that trained a run, or return None if there are none.
+    """List the other versions of the core that trained a run, by its `run.json`. None if none.
 
-    The core is steadygpt's source files that users may edit, and `record` is the run's `run.json`.
-    A resumed run records this list, so that comparing runs shows that its code changed midway.
+    Comparing runs then shows that this one's code changed midway.
     """
     names = set(record.get("earlier_cores") or ())
     recorded_digest = record.get("hashes", {}).get("core")

@@ -1,7 +1,4 @@
-"""`timing.json`: where the time went in each launch of a run.
-
-A launch is one start or resume.
-"""
+"""`timing.json`: where the time went in each start or resume of a run."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -70,11 +67,7 @@ def _launch_from(entry: dict[str, Any]) -> Launch:
 
 
 def _with_late_epochs_summed(epochs: list[Epoch]) -> list[Epoch]:
-    """Keep the first `EPOCHS_APART` epochs as they are, and add up the rest into one.
-
-    A run sums its late epochs in this way as it trains, so that `timing.json` stays small. A file
-    that lists every epoch is brought to the same form when it is read.
-    """
+    """Sum the epochs after the first `EPOCHS_APART` into one, for a file that lists them all."""
     early = []
     late = Epoch(EPOCHS_APART + 1)
     for epoch in epochs:

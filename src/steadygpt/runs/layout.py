@@ -35,10 +35,7 @@ def step_in_name(checkpoint: Path) -> int | None:
 
 
 def is_live_checkpoint(run: Path, path: Path) -> bool:
-    """Tell whether `path` is a checkpoint that the run wrote, and has not set aside.
-
-    A resume from an earlier step sets later checkpoints aside, by moving them into a subfolder.
-    """
+    """Tell whether `path` is a checkpoint that the run wrote, and has not set aside."""
     has_such_a_name = path.name in (LAST, GOOD) or step_in_name(path) is not None
     return path.parent == run / CHECKPOINTS and has_such_a_name
 

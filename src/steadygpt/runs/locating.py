@@ -7,15 +7,12 @@ from steadygpt.support.places import Place
 
 
 def fetched(name: str | Path, checkpoints: WhichCheckpoints) -> Path:
-    """Return the local path at which a run, model or file can be read. A URL is fetched first.
-
-    `checkpoints` says how many of a remote run's checkpoints are needed: "all", "one" or "none".
-    """
+    """Return the local path at which a run, model or file can be read. A URL is fetched first."""
     place = Place(str(name))
     if place.is_http:
         return _downloaded(place)
     path = place.path()
-    storage = storage_for(path)  # None unless `name` is in remote storage, like a bucket
+    storage = storage_for(path)
     return storage.fetch_to_read(path, checkpoints) if storage else path
 
 
@@ -25,7 +22,7 @@ def pulled(name: str | Path) -> Path:
     if place.is_http:
         return _downloaded(place)
     path = place.path()
-    storage = storage_for(path)  # None unless `name` is in remote storage, like a bucket
+    storage = storage_for(path)
     if storage:
         storage.fetch_to_train(path)
     return path

@@ -40,11 +40,7 @@ def core_code() -> tuple[str, Sources]:
 
 
 def own_sources(objects: Iterable[object]) -> Sources:
-    """Read the user's files that define these objects' classes, and those that they import.
-
-    The result has each file's bytes by its import path, like nets/tiny.py. It is empty if all the
-    classes and their bases come from libraries.
-    """
+    """Read the user's files that define these objects' classes, and those that they import."""
     modules: set[str] = set()
     for instance in objects:
         modules.update(base.__module__ for base in type(instance).__mro__)

@@ -129,10 +129,7 @@ def describe_source(entry: dict[str, Any]) -> str:
 
 
 def describe_sources(record: dict[str, Any]) -> str:
-    """Give each source of the text a line with its scores.
-
-    Return "" for a lone source, whose scores are the same as the run's.
-    """
+    """Give each source of the text a line with its scores. A lone one has none but the run's."""
     entries = record.get("val_by_source", [])
     return "\n".join(map(describe_source, entries)) if len(entries) > 1 else ""
 

@@ -98,10 +98,7 @@ def _with_pins(value: Any) -> Any:
 
 
 def refuse_removed_secrets(settings: Any, key: str = "") -> None:
-    """Refuse nested settings in which a saved run's placeholder still stands for a secret.
-
-    `key` is the dotted key of `settings`, and grows as the search goes deeper.
-    """
+    """Refuse nested settings in which a saved run's placeholder still stands for a secret."""
     if settings == REMOVED:
         raise UserError(f"A run saves no secret, so it lacks {key}. Give it again: --{key} VALUE")
     if isinstance(settings, dict):

@@ -15,11 +15,7 @@ NETWORK_SETTINGS = tuple(field.name for field in fields(NetworkSettings) if fiel
 
 
 def declared(kind: Decides | OnResume) -> tuple[str, ...]:
-    """Return the keys of the settings that are declared with this `kind`.
-
-    `kind` is either the part of a run that a setting affects, like `Decides.TOKENIZER`, or how a
-    resume treats a change to it, like `OnResume.FIXED`.
-    """
+    """Return the keys of the settings of one kind, like `Decides.SPLIT` or `OnResume.FIXED`."""
     return tuple(key for key, rule in RULES.items() if kind in (rule.decides, rule.resume))
 
 

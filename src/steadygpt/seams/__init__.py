@@ -34,10 +34,7 @@ def _found() -> dict[str, Addon]:
 
 
 def _deleted_dependency(name: str) -> str | None:
-    """Find the deleted folder that keeps the add-on `name` from working, or None if it works.
-
-    That is `name` itself, or an add-on that `name` needs, directly or through another add-on.
-    """
+    """Name the deleted add-on that `name` is or needs, even indirectly. None if `name` works."""
     if name not in _found():
         return name
     for needed in _found()[name].needs:
@@ -64,10 +61,7 @@ def addons_with(seam: type[Seam]) -> list[Seam]:
 
 
 def hints_on(trouble: str) -> list[str]:
-    """Return the sentences in which the working add-ons offer help with a trouble.
-
-    `trouble` is a word like "diverged" or "time_up". The caller adds the sentences to its message.
-    """
+    """Return the add-ons' offers of help with a trouble, like "diverged" or "time_up"."""
     return [addon.hints[trouble] for addon in working().values() if trouble in addon.hints]
 
 

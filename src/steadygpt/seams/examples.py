@@ -1,12 +1,4 @@
-"""The seam of a kind of example: how its rows are read, encoded, batched and shown.
-
-Plain text is one stream of tokens, which is cut anywhere. An example is a row that stays whole, in
-a window of its own, with a mask that says which of its tokens are scored. A chat is one.
-
-A *seam* is a protocol that an add-on implements. A *window* is one sequence of a batch. A *part* is
-the training, validation or test set, and a *card* describes a prepared text. A preference has two
-*sides*, one with each answer, and any other example has one.
-"""
+"""The seam of a kind of example: how its rows are read, encoded, batched and shown."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
@@ -71,10 +63,7 @@ def can_read_examples() -> bool:
 
 
 def example_kind(needed_by: str = f"Text with {EXAMPLE_FORMAT}") -> "ExampleKind":
-    """Return what reads, encodes and batches examples.
-
-    If the add-on `chat` has been deleted, raise "`needed_by` needs the add-on chat".
-    """
+    """Return what reads, encodes and batches examples."""
     addons = seams.addons_with(BringsExamples)
     if not addons:
         raise seams.refusal("chat", needed_by)
@@ -82,10 +71,7 @@ def example_kind(needed_by: str = f"Text with {EXAMPLE_FORMAT}") -> "ExampleKind
 
 
 def message_encoder(needed_by: str) -> AnswersMessages:
-    """Return the add-on that turns messages into a prompt.
-
-    If the add-on `chat` has been deleted, raise "`needed_by` needs the add-on chat".
-    """
+    """Return the add-on that turns messages into a prompt."""
     addons = seams.addons_with(AnswersMessages)
     if not addons:
         raise seams.refusal("chat", needed_by)

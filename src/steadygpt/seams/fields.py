@@ -1,8 +1,4 @@
-"""The seam of settings: an add-on's fields join a group of the base, or form one of their own.
-
-A *group* is a dataclass of `settings.py`, like the one for `model.*`. The *base* is steadygpt
-without its add-ons.
-"""
+"""The seam of settings: an add-on's fields join a group of the base, or form one of their own."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -49,7 +45,6 @@ def _accepting_deleted_fields(settings_class: Any, group: str) -> Any:
     """Make a dataclass accept the fields of a deleted add-on, as long as they are off.
 
     A checkpoint stores every setting, and must still load after an add-on has been deleted.
-    `JOINED_GROUPS[group]` is the prefix of the fields' keys, like "data" in "data.chats".
     """
     dataclass_init = settings_class.__init__
 

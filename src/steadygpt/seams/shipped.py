@@ -104,10 +104,7 @@ SHIPPED = {
 
 
 def _not_working() -> dict[str, Shipped]:
-    """Return the commands, settings and public names of each add-on that does not work.
-
-    An add-on does not work if it has been deleted, or if it needs a deleted add-on.
-    """
+    """Return what belongs to each add-on that is deleted, or needs a deleted one."""
     absent = {name: entry for name, entry in SHIPPED.items() if not seams.has_addon(name)}
     # An add-on that is still there may have no entry in `SHIPPED`, so read what it declares.
     for name, addon in seams.lacking_another().items():

@@ -1,7 +1,7 @@
 """How steadygpt recognizes chats, even when the add-on that reads them has been deleted.
 
 A row of a chat is then refused, and not trained on as plain text. And a cached corpus keeps its
-key. An *example* is such a row, which stays whole. A *form* is a set of fields that marks one.
+key. A *form* is a set of fields that marks such a row.
 """
 
 import re

@@ -109,10 +109,7 @@ def _as_text(start: bytes) -> str:
 
 
 def _kind_of_text(suffix: str, text: str) -> str | None:
-    """Recognise a mailbox, a mail, a wiki dump or a web page.
-
-    `text` is the file's decoded start, and `suffix` is like ".html". None means none of those.
-    """
+    """Recognise a mailbox, a mail, a wiki dump or a web page by its decoded start."""
     # A mailbox begins with a line like "From ann@example.org DATE", and then a mail's header.
     separator = MAIL_SEPARATOR.match(text)
     if separator and HEADER_NAME.match(text, separator.end()):

@@ -1,8 +1,7 @@
 """The seam that opens a storage's URL, like s3://bucket/runs.
 
-A *seam* is a protocol that an add-on implements. The *base*, which is steadygpt without add-ons,
-works only on local files. `Place.path` gives each such URL a path in the cache, its *copy*, and a
-`Storage` keeps that copy in step with what the URL names.
+The base works only on local files. `Place.path` gives each such URL a path in the cache, its
+*copy*, and a `Storage` keeps that copy in step with what the URL names.
 """
 
 from collections.abc import Callable

@@ -33,11 +33,9 @@ def sharing_cores() -> Iterator[None]:
 
 
 def _watch(schedstat: Path, ended: threading.Event) -> None:
-    """Until `ended`, keep extra sleeping threads whenever the machine is busy.
+    """Until `ended`, keep extra sleeping threads while the training thread often waits for a core.
 
-    OpenMP stops spinning once its threads outnumber the cores. The machine is busy if the training
-    thread often waits for a core, which Linux counts in the file `schedstat`. There are two
-    thresholds, so that the extra threads do not come and go at each poll.
+    There are two thresholds, so that the extra threads do not come and go at each poll.
     """
     release_team = None  # while the extra threads exist, the event that ends them
     # `_queued_seconds` raises where there is no such file. OpenMP is then left as it is.
@@ -68,9 +66,6 @@ def _queued_seconds(schedstat: Path) -> float:
 
 
 def _hold_team(release: threading.Event) -> None:
-    """Have OpenMP start a team of threads for this thread, and keep it asleep until `release`.
-
-    The team does no work. Its threads only outnumber the cores, which stops OpenMP's spinning.
-    """
+    """Have OpenMP start a team of threads for this thread, and keep it asleep until `release`."""
     torch.zeros(torch.get_num_threads() * 2**16).add_(1)  # large enough to need every thread
     release.wait()

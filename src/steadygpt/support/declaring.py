@@ -64,16 +64,12 @@ class Rule:
         bounds = self._bounds_met_by(value)  # like {"above 0": True, "at most 1": False}
         if not all(bounds.values()):
             raise UserError(f"{key} is {value}. Set it to a number {' and '.join(bounds)}.")
-        # Catch typos like extra zeros: `limit` is far above real use. Without one, `check_limits`
-        # applies a general maximum. The "" is a prefix for the key in its message.
+        # Catch typos like extra zeros.
         name = key.rpartition(".")[2]
         check_limits("", {key: value}, limits={name: self.limit} if self.limit else {})
 
     def _bounds_met_by(self, value: float) -> dict[str, bool]:
-        """Return each bound in words, and whether the value meets it. NaN meets none.
-
-        `check` joins the words into its message, like "above 0 and at most 1".
-        """
+        """Return each bound in words, and whether the value meets it. NaN meets none."""
         bounds = {}
         if self.least is not None:
             bounds[f"of {self.least} or more"] = value >= self.least
@@ -114,10 +110,7 @@ def rule_of(declared: "Field[Any]") -> Rule:
 
 
 def check_values(group: str, settings: Any) -> None:
-    """Check each field of a dataclass against its rule, and any choices that its type lists.
-
-    `group`, like "model", goes before each field's name in a message.
-    """
+    """Check each field of a group, like "model", against its rule and its type's choices."""
     for declared in fields(settings):
         key = f"{group}.{declared.name}"
         value = getattr(settings, declared.name)

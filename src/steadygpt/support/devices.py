@@ -144,19 +144,13 @@ def gpu_count() -> int:
 
 
 def default_device() -> torch.device:
-    """Return the device that `auto` means: a usable GPU if there is one, and else the CPU.
-
-    Apple's GPU is passed over under a version of torch that gives wrong results on it.
-    """
+    """Return the device that `auto` means: a usable GPU if there is one, and else the CPU."""
     gpu = usable_gpu()
     return CPU if gpu is None or _mps_fault(gpu) else gpu
 
 
 def choose_device(name: str, setting: str = "--device") -> torch.device:
-    """Return the device for a name like "auto", "cpu", "gpu" or "cuda:1", or refuse the name.
-
-    `setting` is the flag in which the user gave the name, for the messages.
-    """
+    """Return the device for a name like "auto" or "cuda:1", or refuse it as that of `setting`."""
     # Called even for "cpu": it marks a broken CUDA as unavailable, so that no library starts it.
     gpu = usable_gpu()
     if name == "cpu":

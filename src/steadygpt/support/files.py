@@ -92,7 +92,7 @@ def _replacing(path: Path) -> Iterator[Path]:
     The hidden file lies beside `path`, since a rename is atomic only within one filesystem.
     """
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
-    require_in_place(path)  # raises if the run's folder has been moved
+    require_in_place(path)
     try:
         yield partial
         # `move` checks the folder again. If the folder is moved even after that check, `partial`
@@ -109,21 +109,18 @@ def _replacing(path: Path) -> Iterator[Path]:
 
 def move(source: Path, target: Path) -> None:
     """Rename a file, and replace any that is there."""
-    require_in_place(target)  # raises if the run's folder has been moved
+    require_in_place(target)
     _retry_while_in_use(lambda: source.replace(target))
 
 
 def remove(path: Path) -> None:
     """Remove a file, if it is there."""
-    require_in_place(path)  # raises if the run's folder has been moved
+    require_in_place(path)
     _retry_while_in_use(lambda: path.unlink(missing_ok=True))
 
 
 def _retry_while_in_use(change: Callable[[], object]) -> None:
-    """Call `change`, and on Windows retry it while another program has the file open.
-
-    Elsewhere the wait is 0, so the first error is raised.
-    """
+    """Call `change`, and on Windows retry it while another program has the file open."""
     deadline = time.monotonic() + SECONDS_TO_WAIT_FOR_READERS
     while True:
         try:
@@ -137,15 +134,12 @@ def _retry_while_in_use(change: Callable[[], object]) -> None:
 
 def make_folder(path: Path) -> None:
     """Make a folder and its parents, if they are not there."""
-    require_in_place(path)  # raises if the run's folder has been moved
+    require_in_place(path)
     path.mkdir(parents=True, exist_ok=True)
 
 
 def stamp(file: Path | int) -> str:
-    """Return a file's size and modification time as a string, to notice a later change.
-
-    `file` is a path, or an open file's descriptor.
-    """
+    """Return a file's size and modification time as a string, to notice a later change."""
     stat = os.stat(file)
     return f"{stat.st_size} {stat.st_mtime_ns}"
 

@@ -43,10 +43,7 @@ def _words(name: str) -> set[str]:
 
 
 def recognize(name: str) -> Gpu | None:
-    """Find a GPU by its name as typed, or as the driver gives it: "NVIDIA H100 80GB HBM3".
-
-    Return None for a GPU that the table lacks. Its peak speed is then not known.
-    """
+    """Find a GPU by its name as typed, or as the driver gives it: "NVIDIA H100 80GB HBM3"."""
     words = _words(name)
     if words & _OTHER_MODELS:  # a variant with other figures, like "Ti" or "Laptop"
         return None

@@ -42,10 +42,7 @@ _held_folders: list[_HeldFolder] = []
 
 @contextmanager
 def holding(folder: Path) -> Iterator[None]:
-    """Remember which folder the path leads to, for as long as this process has its lock.
-
-    Within the block, `is_in_place` notices if that folder is moved or replaced.
-    """
+    """Remember which folder the path leads to, for as long as this process has its lock."""
     spellings = frozenset({folder, folder.absolute(), folder.resolve()})
     held = _HeldFolder(spellings, os.stat(folder))
     _held_folders.append(held)

@@ -118,10 +118,7 @@ class Place:
         return PureWindowsPath(self.typed).name or "."  # a Windows path splits at both / and \
 
     def path(self, section: str = REMOTE) -> Path:
-        """Return the local path, or for a URL like s3://… the path of its mirror in the cache.
-
-        Nothing is fetched. `section` is the cache's subfolder. An http URL is refused.
-        """
+        """Return the local path, or for a URL like s3://… that of its copy in the cache."""
         if not self.scheme:
             return Path(self.typed).expanduser()
         if self.scheme == "file":
@@ -154,10 +151,7 @@ class Place:
 
     @classmethod
     def of(cls, path: Path) -> "Place":
-        """Return the place that a local path stands for. This undoes `Place.path`.
-
-        The cache's copy of a remote file gives that file's URL. Any other path gives itself.
-        """
+        """Undo `Place.path`: the copy of a remote file gives its URL, and any other path itself."""
         for section in (REMOTE, REMOTE_FOR_READING):  # the cache folders that hold such copies
             copies = cache_section(section).absolute()
             if copies in path.absolute().parents:
@@ -168,10 +162,7 @@ class Place:
 
 
 def stands_for_url(path: Path) -> bool:
-    """Tell whether a path is the cache's copy of something in a remote storage.
-
-    Such a path stands for a URL, so it need not exist until its files have been fetched.
-    """
+    """Tell whether a path is the copy of something in a storage, and so may not exist yet."""
     return Place.of(path).is_storage
 
 

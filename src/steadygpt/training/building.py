@@ -1,8 +1,4 @@
-"""Building the data module and the module from a command's settings.
-
-`settings.start` has what the command line has found out, with the settings to be `stored` for the
-run.
-"""
+"""Building the data module and the module from a command's settings."""
 
 import inspect
 from contextlib import suppress
@@ -28,7 +24,7 @@ LARGE_NETWORK_PARAMETERS = 50e6  # from here on, a network is first built withou
 def build_data(settings: Settings) -> Any:
     """Build the data module. For ours, also apply inherited settings and record the context."""
     data = settings.data_class(**settings.data)
-    text = text_in(data)  # its tokenized corpus, or None if it is not a `TextDataModule`
+    text = text_in(data)
     if text:
         _adapt_text(text, settings)
         _store_context_length(text, settings)
@@ -36,11 +32,7 @@ def build_data(settings: Settings) -> Any:
 
 
 def _adapt_text(text: TextOnDisk, settings: Settings) -> None:
-    """Set how the corpus is read and tokenized, to match a checkpoint or the model being tuned.
-
-    A checkpoint gives the options that its run used. In a new run, the model of `init_from` gives
-    its special tokens and chat template (`conventions`), and its limit of length (`base_shape`).
-    """
+    """Set how the text is read and tokenized, to match a checkpoint or the model being tuned."""
     start = settings.start
     # With chats, the context length is that of the longest, capped at `text.longest_fitted`.
     longest_context = settings.model.get("max_context_length")

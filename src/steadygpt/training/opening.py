@@ -28,11 +28,7 @@ SHARED_DISK_DELAY_SECONDS = 60  # a network filesystem may take this long to sho
 
 
 def open_folder(run: "Run", held: ExitStack) -> RunFolder | None:
-    """Open a new folder or the resumed run's, and lock it until `held` closes.
-
-    Returns None if the resumed run has nothing left to train. A branch, which is a new run that
-    continues from another run's checkpoint, gets a new folder.
-    """
+    """Open a new folder or the resumed run's, and lock it until `held` closes."""
     if run.checkpoint and not run.start.is_branch:
         from steadygpt.training.resume.reopening import reopen_folder
 

@@ -2,9 +2,6 @@
 
 Each answer follows from a class alone, so it is worked out once, as the run is built. A subclass
 that defines nothing has changed nothing.
-
-The core is the few files that users may edit in place: the module, the data module and the GPT. An
-`owner` is an object or its class.
 """
 
 from collections.abc import Callable
@@ -55,10 +52,9 @@ def overrides(owner: object, method: str) -> bool:
 
 
 def has_hook(owner: object, hook: str) -> bool:
-    """Tell whether the user has added a Lightning hook, in a subclass or by editing our class.
+    """Tell whether the user has added a hook, in a subclass or by editing our class.
 
-    Unlike `overrides`, this counts a definition in our module, data module or GPT. So ask it only
-    about a hook that those do not define as shipped.
+    Ask it only about a hook that our classes do not define as shipped.
     """
     return hook in _names_defined(_class_of(owner), with_core=True)
 

@@ -1,9 +1,4 @@
-"""The one place that runs a run: plan it, join the processes, open its folder, and train.
-
-A launch is one start or resume of a run. The plan is the number and the sizes of the run's steps. A
-branch is a new run that goes on from another run's checkpoint. Of a job's several processes, only
-the first writes the folder and prints.
-"""
+"""The one place that runs a run: plan it, join the processes, open its folder, and train."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -32,15 +27,9 @@ from steadygpt.training.checkpoints.saving import store_of
 from steadygpt.training.distributed.launching import joined, require_agreement
 from steadygpt.training.failures import explaining_failures
 from steadygpt.training.logs import summary
-from steadygpt.training.logs.recorder import (
-    Recorder,
-    record_giving_up,
-)
+from steadygpt.training.logs.recorder import Recorder, record_giving_up
 from steadygpt.training.logs.samples import TextSamples
-from steadygpt.training.logs.tensorboard import (
-    date_event_files_before_now,
-    keep_loggers_inside,
-)
+from steadygpt.training.logs.tensorboard import date_event_files_before_now, keep_loggers_inside
 from steadygpt.training.logs.timekeeper import write_timing
 from steadygpt.training.network.building import materialize, wants_compiling
 from steadygpt.training.opening import open_folder, require_shared
@@ -169,7 +158,7 @@ class Run:
             from steadygpt.training.resume.taking_up import refuse_other_data
 
             refuse_other_data(trainer, self.checkpoint.path)
-            if self.start.is_branch:  # a new run that continues from another run's checkpoint
+            if self.start.is_branch:
                 from steadygpt.training.resume.reopening import plan_branch
 
                 plan_branch(trainer, self.checkpoint)
@@ -188,10 +177,7 @@ class Run:
             self.rows_of_addons += addon.on_planned(self)  # for the printed plan
 
     def _facts_to_agree_on(self) -> dict[str, Any]:
-        """Collect what must be the same in all of a job's processes.
-
-        Each key names its fact in the message with which a disagreement is refused.
-        """
+        """Collect what must be the same in all of a job's processes."""
         may_differ = OF_ONE_LAUNCH + _OF_ONE_MACHINE  # settings that a resume drops, and paths
         settings = flatten(self.settings)
         text = text_of(self.trainer)

@@ -1,7 +1,4 @@
-"""What a launch begins with, besides its settings.
-
-A launch is one start of a command. A run that is resumed has several.
-"""
+"""What a launch begins with, besides its settings."""
 
 from dataclasses import dataclass, field
 from typing import Any

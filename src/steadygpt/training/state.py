@@ -1,9 +1,4 @@
-"""What the callbacks of a run share: where it is kept, what it resumes, and its plan.
-
-The plan is the number and the sizes of the run's steps. A window is one row of a batch. The stream
-is the training loader, as batches that can be entered at any step. A schedule is stretched when the
-run's length changes on the way: the rest of its decay is spread over the steps that are left.
-"""
+"""What the callbacks of a run share: where it is kept, what it resumes, and its plan."""
 
 import math
 from dataclasses import dataclass, field
@@ -63,11 +58,8 @@ class RunState:
         return round(sequences_read * self.tokens_per_window / steps)
 
     def sizes_until(self, step: int) -> dict[str, Any]:
-        """Return the entries of `run.json` that say how large the steps have been so far.
-
-        Each item of `step_sizes` is a step, and the number of sequences in a step from then on.
-        """
-        # A phase is consecutive steps of one size. The first phase counts even at step 0.
+        """Return the entries of `run.json` that say how large the steps have been so far."""
+        # The first phase counts even at step 0.
         begun_phases = [phase for phase in self.length.phases if phase.first_step < max(1, step)]
         step_sizes = [[phase.first_step, phase.windows_per_step] for phase in begun_phases]
         return {"tokens_per_step": self.tokens_per_step(step), "step_sizes": step_sizes}
@@ -81,7 +73,6 @@ class RunState:
         if not augmented_share:
             return 0
         # Measure the share along the learning-rate schedule, whose original length is `horizon`.
-        # `changes` lists later changes of the run's length, which move augmentation's end too.
         schedule = getattr(trainer.lightning_module, "lr_schedule", None)
         if schedule:
             is_stretched = bool(schedule.changes)

@@ -1,8 +1,4 @@
-"""The Trainer's arguments, from `trainer.*` and from what a launcher has started.
-
-A launcher is torchrun or SLURM, which starts a job's processes from outside. Without a launcher,
-the first process starts the others itself.
-"""
+"""The Trainer's arguments, from `trainer.*` and from what a launcher has started."""
 
 import logging
 import os
@@ -153,10 +149,7 @@ def _set_torch_switches(is_deterministic: bool, device: torch.device | None) -> 
 
 
 def _process_options(options: dict[str, Any], plugins: list[Any]) -> dict[str, Any]:
-    """Return the Trainer's options that say which processes there are, and how they share work.
-
-    If torchrun or SLURM has started the processes (`launch`), its counts win over the settings.
-    """
+    """Return the Trainer's options that say which processes there are, and how they share work."""
     strategy = options["strategy"]
     devices = options["devices"]
     machines = options["num_nodes"]

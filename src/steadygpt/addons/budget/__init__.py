@@ -5,12 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from steadygpt.seams.addon import Addon
 from steadygpt.seams.callbacks import AddsCallbacks, Row, SeesPlan
-from steadygpt.seams.choosing import (
-    AddsOptions,
-    ChoosesBaseModel,
-    ChoosesSettings,
-    Option,
-)
+from steadygpt.seams.choosing import AddsOptions, ChoosesBaseModel, ChoosesSettings, Option
 
 if TYPE_CHECKING:
     import torch
@@ -38,10 +33,7 @@ class Budgets(Addon, AddsOptions, ChoosesSettings, ChoosesBaseModel, AddsCallbac
         return {"budget": Option(("fit", "review"), meaning)}
 
     def criteria(self, request: "Request") -> dict[str, str | None]:
-        """Return the budget in one spelling, so that 2m and 120s are the same experiment.
-
-        The run records it, and `--auto_resume` compares it. It is None without `--budget`.
-        """
+        """Return the budget in one spelling, so that 2m and 120s are the same experiment."""
         if not request.config.get("budget"):
             return {"budget": None}
         from steadygpt.addons.budget.budget import Budget
@@ -49,10 +41,7 @@ class Budgets(Addon, AddsOptions, ChoosesSettings, ChoosesBaseModel, AddsCallbac
         return {"budget": str(Budget.parse(request.config.budget))}
 
     def choose_base_model(self, request: "Request", device: "torch.device | None") -> str | None:
-        """Weigh open models against training from scratch, for this text and budget.
-
-        Return the name of the model to start from, or None for scratch.
-        """
+        """Name the open model that suits this text and budget, or None to train from scratch."""
         from steadygpt.addons.budget.budgeting import choose_init_from
 
         return choose_init_from(request, device)
@@ -64,10 +53,7 @@ class Budgets(Addon, AddsOptions, ChoosesSettings, ChoosesBaseModel, AddsCallbac
         base_shape: "Shape | None",
         conventions: "Conventions",
     ) -> dict[str, Any]:
-        """Write settings that fit `--budget` into `request.config`, and return the plan.
-
-        The other hooks read the returned dict back as `start.choices`.
-        """
+        """Write settings that fit `--budget` into `request.config`, and return the plan."""
         if not self.criteria(request)["budget"]:
             return {}
         if request.checkpoint:
@@ -81,7 +67,6 @@ class Budgets(Addon, AddsOptions, ChoosesSettings, ChoosesBaseModel, AddsCallbac
         """Return `Pace`, which adjusts `max_steps` so that training ends at the deadline."""
         plan = settings.start.choices.get("budget")
         # There is no deadline for a budget of FLOPs, or if the user has set the run's length.
-        # `keeps_a_run` is false for `validate` and `fast_dev_run`.
         if not (plan and plan.deadline and settings.start.keeps_a_run):
             return []
         from steadygpt.addons.budget.pace import Pace

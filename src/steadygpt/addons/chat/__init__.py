@@ -65,10 +65,7 @@ class Chats(Addon, BringsExamples, AnswersMessages):
     def stated_conventions(
         self, settings: "DataSettings", inherited: "Conventions"
     ) -> "Conventions":
-        """Return the model's conventions, with `data.chat_template` in place of its own if set.
-
-        Conventions are what a model expects around its text: its special tokens and its template.
-        """
+        """Return the model's conventions, with `data.chat_template` in place of its own if set."""
         name = cast(ChatTemplateSettings, settings).chat_template
         if not name:
             return inherited

@@ -27,11 +27,7 @@ class Datasets(Addon, OpensDatasets, ChoosesSettings):
         return {}
 
     def choose_settings(self, request: "Request", *base_model: Any) -> dict[str, Any]:
-        """Limit how much of a dataset a short run fetches.
-
-        `limit_text` writes the limit into `request.config`. This hook returns any state that the
-        add-on wants kept for later, and this add-on has none.
-        """
+        """Limit, in `request.config`, how much of a dataset a short run fetches."""
         if DATASETS_URL in str(request.config.get("data.path")):
             from steadygpt.addons.datasets.short_runs import limit_text
 

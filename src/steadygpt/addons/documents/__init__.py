@@ -24,10 +24,7 @@ _STREAMED_KINDS = (kinds.MAILBOX, kinds.WIKI_DUMP)  # the file's start can be re
 
 class Documents(Addon, OpensFiles, OpensArchives):
     def opener(self, path: Path, start: bytes) -> Opener | None:
-        """Return the reader for this kind of file, or None if this add-on does not read that kind.
-
-        `start` is the file's first bytes. The reader's library is imported only now.
-        """
+        """Return the reader for this kind of file, if there is one, and import its library."""
         kind = kinds.kind_of(path, start)
         if kind is None or kind not in _READERS:
             return None

@@ -21,10 +21,7 @@ class Export(Addon, NotesBase, SeesEnding):
     commands = {"export": Command("command", "Write a model for transformers or llama.cpp")}
 
     def notes_on_base(self, base: StoredModel) -> dict[str, Any]:
-        """Have a fine-tune store its base's name on the hub and its licence, for the model card.
-
-        The base is the model that the run is tuned from. It may be gone by the time of the export.
-        """
+        """Note the base's name on the hub and its licence, since it may be gone by the export."""
         from steadygpt.addons.export.origin import NOTE, origin_as_base
 
         return {NOTE: origin_as_base(base)._asdict()}

@@ -1,9 +1,6 @@
 """How earlier releases read text, so that their runs resume on their own tokens.
 
 Each step that has changed since is here whole, as it was, also where it was wrong. Improve nothing
-here. Before you change a step that these readers share with today's, copy it here.
-
-`stored` and `extras` are both the entry `steadygpt` of a checkpoint, which describes its run.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -41,10 +38,7 @@ class Legacy(Addon, MigratesFormats, HasEarlierReaders):
         migrate_record(record)
 
     def earlier_readers(self, stored: Any) -> "list[Reader]":
-        """Return the old files-to-tokens pipelines that a stored run may have used, to try in turn.
-
-        `stored` is its checkpoint's metadata, and `listed_ns` the time when it listed its files.
-        """
+        """Return the old files-to-tokens pipelines that a run may have used, to try in turn."""
         from steadygpt.addons.legacy.readers import old_readers
 
         return old_readers(stored["reader"], stored.get("listed_ns"))

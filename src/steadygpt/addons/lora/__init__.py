@@ -8,20 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from steadygpt.errors import UserError, require_at_least
 from steadygpt.seams.addon import Addon
-from steadygpt.seams.addon import Command as Command
 from steadygpt.seams.callbacks import AddsCallbacksToOwnTrainer, Row, SeesPlan
 from steadygpt.seams.networks import AddsAdapters, ChangesNetwork, ModelSettings, Weights
-from steadygpt.support.declaring import Decides as Decides
-from steadygpt.support.declaring import (
-    Unless,
-    network_setting,
-)
-from steadygpt.support.declaring import check_values as check_values
-from steadygpt.support.declaring import fixed_setting as fixed_setting
-from steadygpt.support.declaring import free_setting as free_setting
-from steadygpt.support.declaring import setting as setting
-from steadygpt.support.declaring import text_setting as text_setting
-from steadygpt.support.declaring import tokenizer_setting as tokenizer_setting
+from steadygpt.support.declaring import Unless, network_setting
 from steadygpt.support.display import counted
 
 if TYPE_CHECKING:

@@ -4,19 +4,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from steadygpt.seams.addon import Addon
-from steadygpt.seams.addon import Command as Command
 from steadygpt.seams.callbacks import AddsCallbacks, Closing, Row, SeesEnding, SeesPlan
-from steadygpt.support.declaring import Decides as Decides
-from steadygpt.support.declaring import (
-    Unless,
-    check_values,
-    free_setting,
-)
-from steadygpt.support.declaring import fixed_setting as fixed_setting
-from steadygpt.support.declaring import network_setting as network_setting
-from steadygpt.support.declaring import setting as setting
-from steadygpt.support.declaring import text_setting as text_setting
-from steadygpt.support.declaring import tokenizer_setting as tokenizer_setting
+from steadygpt.support.declaring import Unless, check_values, free_setting
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -67,10 +56,7 @@ class Recovering(Addon, AddsCallbacks, SeesPlan, SeesEnding):
         return [Recovery(settings.addon_groups["recovery"])]
 
     def on_planned(self, run: "Run") -> list[Row]:
-        """Refuse a run that saves nothing to go back to, and return rows for the opening summary.
-
-        The rows say what recovery has done so far in a resumed run.
-        """
+        """Refuse a run that saves nothing to go back to, and say what recovery has done so far."""
         recovery = _callback_of(run)
         if recovery is None:
             return []
@@ -87,11 +73,8 @@ class Recovering(Addon, AddsCallbacks, SeesPlan, SeesEnding):
 def _needs_callback(start: "Start", is_enabled: bool) -> bool:
     """Tell whether this `fit` needs the `Recovery` callback.
 
-    A resumed run needs it even with recovery switched off, if its checkpoint has recovery's state:
-    a learning rate that was lowered must stay lowered. A command that keeps no run folder, like
-    `validate`, never needs it.
+    A resumed run that has used it needs it even with recovery off: a lowered rate must stay so.
     """
-    # `extras` holds what steadygpt adds to Lightning's checkpoint.
     was_enabled_earlier = start.checkpoint is not None and "recovery" in start.checkpoint.extras
     return start.keeps_a_run and (is_enabled or was_enabled_earlier)
 

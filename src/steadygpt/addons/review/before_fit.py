@@ -18,13 +18,12 @@ SMALLEST_MEASURED_PARAMETERS = 70e6
 
 def review_before_fit(run: Run) -> list[str]:
     """Check a run before it trains: refuse one that cannot work, and return any warnings."""
-    plan = Plan()  # the facts about the run that the checks read
+    plan = Plan()
     # The config's `plan:` section may state some facts, and reasons that silence a check's warning.
     if any(value is not None for value in run.settings["plan"].values()):
         from steadygpt.addons.review.stated import stated_plan
 
         plan = stated_plan(run)
-    # Add the facts that are quick to gather: the network's size, the steps and the devices.
     plan = with_outline(plan, run, run.state.length)
 
     checks: list[Check] = [schedule]

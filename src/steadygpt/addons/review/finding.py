@@ -1,8 +1,4 @@
-"""What a check finds in a plan, and running one check.
-
-A *plan* is what is known of a run before it starts, from a config or a plan file. A field of None
-is not stated. The user may give a *reason* for departing from a check, under the check's name.
-"""
+"""What a check finds in a plan, and running one check."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -28,10 +24,7 @@ class Finding:
     reason: str | None = None  # the user's reason, if that is what made the status ok
 
     def add(self, status: Status, message: str, remedy: str = "") -> None:
-        """Add a message and its remedy to the finding.
-
-        A message with a worse status than any so far goes first, and sets the finding's status.
-        """
+        """Add a message and its remedy to the finding."""
         is_worst_so_far = _MILDEST_FIRST.index(status) > _MILDEST_FIRST.index(self.status)
         if is_worst_so_far:
             self.status = status

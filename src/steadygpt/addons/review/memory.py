@@ -1,9 +1,4 @@
-"""Estimating the memory that one device needs. All sizes are in bytes.
-
-A *plan* is what is known of a run before it starts, from a config or a plan file. A field of None
-is not stated. `plan.engine` describes how steadygpt itself would train, and is None for a plan
-file.
-"""
+"""Estimating the memory that one device needs. All sizes are in bytes."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -111,11 +106,7 @@ def _estimate_for_any_trainer(plan: Plan, model_states: Memory) -> Memory:
 
 
 def _estimate_for_steadygpt(plan: Plan, engine: Engine, stage: int, model_states: Memory) -> Memory:
-    """Estimate one device's memory for a steadygpt run, whose training options `engine` holds.
-
-    `model_states` has the weights, gradients and optimizer state under plain AdamW. Adjust them for
-    LoRA (`trained_share` < 1), Muon and weight averaging, then add activations, logits and buffers.
-    """
+    """Adjust the states of plain AdamW for LoRA, Muon and averaging, and add all else."""
     model_states = Memory(
         # Extra weights are frozen ones beside the model's, like a teacher's.
         weights=model_states.weights * (1 + engine.extra_weights_share),

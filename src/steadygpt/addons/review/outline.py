@@ -1,7 +1,6 @@
 """The outline of a run's plan: its network, steps and devices, which tell memory and schedule.
 
-A *plan* is what a review knows of a run before it starts. The outline is the part that is quick
-enough to gather at the start of every `fit`.
+It is the part that is quick enough to gather at the start of every `fit`.
 """
 
 from dataclasses import replace
@@ -24,10 +23,7 @@ from steadygpt.training.trainer import SHARDED
 
 
 def with_outline(stated: Plan, run: Run, length: RunLength) -> Plan:
-    """Return a copy of the user's `stated` plan, plus what the memory and schedule checks need.
-
-    That is the run's model size, steps, devices, precision, checkpointing and training options.
-    """
+    """Return a copy of the user's `stated` plan, plus what the memory and schedule checks need."""
     strategy = run.settings["trainer"]["strategy"]
     precision = str(run.start.precision)  # Lightning's name, like "bf16-mixed"
     number_format = precision.partition("-")[0]  # like "bf16", "16" or "32"
@@ -98,9 +94,7 @@ def _add_schedule(plan: Plan, run: Run, length: RunLength) -> None:
     decay_steps = hparams["decay_steps"] or run.state.horizon or length.steps
     plan.warmup_steps = warmup_steps(hparams["warmup"], decay_steps)
     plan.decay_steps = decay_steps
-    # The decay's end may have been moved during the run. `decay_changes` maps the step of each
-    # change to the new end, and the latest change holds.
-    new_end_by_step = hparams.get("decay_changes")
+    new_end_by_step = hparams.get("decay_changes")  # if the decay's end has moved during the run
     if new_end_by_step:
         latest_change = max(new_end_by_step, key=int)  # keys that have been through JSON are text
         plan.decay_steps = new_end_by_step[latest_change]

@@ -1,8 +1,4 @@
-"""The check on the learning rate's schedule. `fit` makes it too.
-
-A *plan* is what is known of a run before it starts, from a config or a plan file. A field of None
-is not stated. A check reads the plan, and writes its result and its calculation into a `Finding`.
-"""
+"""The check on the learning rate's schedule. `fit` makes it too."""
 
 from steadygpt.addons.review.finding import Finding
 from steadygpt.addons.review.plan import Plan

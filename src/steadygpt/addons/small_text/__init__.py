@@ -4,21 +4,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, cast
 
 from steadygpt.seams.addon import Addon
-from steadygpt.seams.addon import Command as Command
 from steadygpt.seams.augmenting import Augmentation, AugmentsText
 from steadygpt.seams.callbacks import AddsCallbacks, AddsCallbacksToOwnTrainer
 from steadygpt.seams.networks import ChangesNetwork, ModelSettings
-from steadygpt.support.declaring import (
-    Decides,
-    fixed_setting,
-    setting,
-)
-from steadygpt.support.declaring import Unless as Unless
-from steadygpt.support.declaring import check_values as check_values
-from steadygpt.support.declaring import free_setting as free_setting
-from steadygpt.support.declaring import network_setting as network_setting
-from steadygpt.support.declaring import text_setting as text_setting
-from steadygpt.support.declaring import tokenizer_setting as tokenizer_setting
+from steadygpt.support.declaring import Decides, fixed_setting, setting
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback

@@ -26,7 +26,6 @@ class Verdicts(Addon, AddsCallbacks, SeesEnding, SeesEndedRun, NotesBase, Qualif
     def callbacks(self, settings: "Settings") -> "list[Callback]":
         """Have a fine-tune scored before its first step, to compare with its final score."""
         start = settings.start
-        # `keeps_a_run` is true for `fit`, and false for `validate` or a `fast_dev_run`.
         is_fine_tune = start.keeps_a_run and start.stored["model"].get("init_from")
         if not is_fine_tune:
             return []
@@ -43,10 +42,7 @@ class Verdicts(Addon, AddsCallbacks, SeesEnding, SeesEndedRun, NotesBase, Qualif
         closing.conclusions.append(("Verdict", verdict.describe()))
 
     def on_found_ended(self, run: "Run", folder: "RunFolder", step: int) -> None:
-        """Give a finished run its verdict when it is opened again, if it has none.
-
-        That happens if it was killed between its last save and its verdict.
-        """
+        """Give a verdict to a finished run that was killed between its last save and that."""
         from steadygpt.addons.verdict.missing_verdict import add_missing_verdict
 
         add_missing_verdict(run, folder, step)
@@ -58,10 +54,7 @@ class Verdicts(Addon, AddsCallbacks, SeesEnding, SeesEndedRun, NotesBase, Qualif
         return {"base": lineage_of(base)}
 
     def doubts_on(self, run: "Run", part: "Part") -> list[str]:
-        """Return warnings if the model was trained on some of `part`, the validation or test set.
-
-        With a user's own data module, `text` is None: there is nothing to search.
-        """
+        """Return warnings if the model was trained on some of the validation or test set."""
         from steadygpt.addons.verdict.flattery import doubts_on_part
         from steadygpt.training.text.on_disk import text_of
 

@@ -18,11 +18,7 @@ NEAR_THE_LIMIT = 0.9  # of data.max_train_bytes, which a sample does not meet ex
 def add_next_step(
     verdict: Verdict, run: "Run", text: TextOnDisk | None, outcome: "Outcome"
 ) -> None:
-    """Set `verdict.next_step` to the advice that follows from this run's measurements, if any.
-
-    If more steps may help, also set `verdict.can_train_on`. `outcome` has the scores of the best
-    and the latest validation. `text` is None for a run with the user's own data module.
-    """
+    """Set `verdict.next_step` to the advice that follows from the run, and `can_train_on`."""
     # A loss that was not measured is NaN, with which every comparison is false.
     best_loss = outcome.best.get("val_loss", math.nan)
     last_loss = outcome.latest.get("val_loss", math.nan)
@@ -32,7 +28,6 @@ def add_next_step(
     # The loss on the preferred answers, after and before tuning. Only a preference run has them.
     has_hurt_chosen_answers = (verdict.chosen_loss or 0) > (verdict.initial_chosen_loss or 0)
     has_overfitted = last_loss > (1 + OVERFIT_RISE) * best_loss
-    # To recite is to reproduce training text word for word.
     has_trained_enough = verdict.recites_often or has_hurt_chosen_answers
 
     # The first of these cases that applies gives the advice, so their order is their priority.
@@ -61,11 +56,7 @@ def add_next_step(
 
 
 def _read_only_a_sample(run: "Run", text: TextOnDisk) -> bool:
-    """Tell whether `data.max_train_bytes` has cut a source's training text down.
-
-    That is inferred from a source whose size is near the limit, since a sample does not meet the
-    limit exactly.
-    """
+    """Tell whether `data.max_train_bytes` has cut a source's training text down."""
     most_bytes = run.settings["data"].get("max_train_bytes") or math.inf
     largest_bytes = max(source.parts["train"].bytes for source in text.card.sources)
     return largest_bytes > NEAR_THE_LIMIT * most_bytes

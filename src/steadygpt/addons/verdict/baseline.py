@@ -56,18 +56,12 @@ def _sample_training_text(text: TextOnDisk, share: float) -> Tokens:
 
 
 def _targets_of_windows(text: TextOnDisk, part: Part, length: int, numbers: Tokens) -> Tokens:
-    """Cut a split into windows of `length` tokens, and join the targets of those at `numbers`.
-
-    `part` names the split, like "val". Of a chat, only the answers are targets.
-    """
-    # `example_windows` pads each chat to a window of its own. It is None for plain text, which is
-    # read from the split's stored tokens, `held[part]`.
+    """Cut a set into windows of `length` tokens, and join the scored targets of some of them."""
     source = text.corpus.example_windows(part, length) or text.corpus.held[part]
     last_token = len(source) - 1  # a window that begins there has nothing to predict
     starts = [start for start in (numbers * length).tolist() if start < last_token]
-    # `read` returns a row for each start, and `1:` keeps the row's targets: all but its first
-    # token. `read` cuts all rows to the shortest, so the last window, in which the text may end,
-    # is read on its own.
+    # `read` cuts all rows to the shortest, so the last window, in which the text may end, is read
+    # on its own. A row's targets are all but its first token.
     tokens = source.read(starts[-1:], length + 1)[0, 1:]
     if len(starts) > 1:
         earlier_tokens = source.read(starts[:-1], length + 1)[:, 1:].ravel()

@@ -2,8 +2,6 @@
 
 Greedy writing goes on with a text for as long as the likeliest next token is the true one. So one
 forward pass over the text shows all that the model would recite of it, and nothing is sampled.
-
-An excerpt is a stretch of that text. It is cut into windows that fit the model's context.
 """
 
 from collections.abc import Iterator
@@ -83,8 +81,7 @@ def _cut_into_windows(model: LanguageModel, excerpt: Excerpt, number: int) -> It
 def _predict(model: LanguageModel, windows: list[_Window]) -> list[tuple[_Window, Tokens]]:
     """Run the windows in batches, and pair each with the likeliest tokens at its positions.
 
-    A window's predictions are token ids, one for each of its `positions`. The pairs do not come in
-    the order of `windows`.
+    The pairs do not come in the order of `windows`.
     """
     # A batch takes the longest windows that are left, and so has little padding.
     waiting = sorted(windows, key=lambda window: len(window.inputs))

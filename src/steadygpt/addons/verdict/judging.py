@@ -1,9 +1,4 @@
-"""Measuring whether a run's model is any good, in a small share of the run's time.
-
-The verdict holds the model's best validation against a baseline, which is an n-gram model of the
-same text. It also says how much training text the model recites, and how much held-out text it had
-seen. A base is the model that a fine-tune began from.
-"""
+"""Measuring whether a run's model is any good, in a small share of the run's time."""
 
 import math
 import time
@@ -160,8 +155,7 @@ def _add_comparisons(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Ou
     allowed_seconds = allowance(run_seconds)
     deadline = time.perf_counter() + allowed_seconds
 
-    # A window is one validation sequence. If a resume has turned validation off, none is scored
-    # now, so assume that the earlier validations scored them all.
+    # If a resume has turned validation off, the earlier validations are taken to have scored all.
     all_windows = len(text.scoring_windows("val"))
     windows = scored_windows(run.trainer, text) or all_windows
     verdict.scored_share = windows / all_windows

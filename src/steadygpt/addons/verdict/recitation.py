@@ -1,9 +1,4 @@
-"""How much of its training text a model writes word for word.
-
-That is called reciting. An excerpt is some training tokens, with a flag on those that are compared
-with the model's own choice. A token is right if it is the model's likeliest after the true ones
-before it.
-"""
+"""How much of its training text a model writes word for word."""
 
 from dataclasses import dataclass, field
 
@@ -78,10 +73,7 @@ def measure_recitation(model: LanguageModel, corpus: Corpus, token_count: int) -
 
 
 def _sample_text(text: TokenChain, token_count: int) -> tuple[list[Excerpt], bool]:
-    """Sample about `token_count` tokens in evenly spaced pieces. Also tell if that is all text.
-
-    A text that has no more than `token_count` tokens comes whole, as a single piece.
-    """
+    """Sample about `token_count` tokens in evenly spaced pieces, and tell if that is all."""
     is_whole = len(text) <= token_count
     if is_whole:
         pieces = text.read([0], len(text))  # (1, len(text))
@@ -97,11 +89,7 @@ def _sample_text(text: TokenChain, token_count: int) -> tuple[list[Excerpt], boo
 def _count_excerpt(
     totals: Recitation, excerpt: Excerpt, is_right: Flags, lines: list[Line], tokenizer: Tokenizer
 ) -> None:
-    """Add to `totals` what the model reproduced (recited) of one excerpt of training text.
-
-    `excerpt.is_compared` flags the tokens that the model had to predict, and `is_right` those that
-    were its top prediction. `lines` are repeated lines that it is known to have memorized.
-    """
+    """Add to `totals` what the model recited of an excerpt. It knows the `lines` by heart."""
     token_bytes = tokenizer.token_bytes[excerpt.tokens]
 
     # A token is recited if it lies in a long passage of right ones,

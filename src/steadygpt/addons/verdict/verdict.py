@@ -1,9 +1,4 @@
-"""A run's verdict, as `run.json` holds it and as people read it. What was not measured is None.
-
-The baseline is a model that only counts n-grams. To recite is to write training text word for word.
-A base is the model that a fine-tune began from. A score is flattered if the held-out text was
-trained on.
-"""
+"""A run's verdict, as `run.json` holds it and as people read it. What was not measured is None."""
 
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
@@ -234,11 +229,7 @@ class Verdict:
 
 
 def overlap_sentence(form: str, share: float) -> str:
-    """Return a sentence on how much of the held-out text was trained on.
-
-    `form` has a {} for the share. If the share is large enough to make the score look too good,
-    the sentence says so.
-    """
+    """Return a sentence on how much of the held-out text was trained on."""
     effect = ", which flatters it." if share >= FLATTERS_FROM else "."
     sentence = form.format(percent(share)) + effect
     return sentence[0].upper() + sentence[1:]

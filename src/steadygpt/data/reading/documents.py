@@ -2,9 +2,6 @@
 
 A reader yields a document as any number of pieces of text and then `END`, so that a document of
 any length passes through in little memory.
-
-An *example* is a row that an add-on reads and that stays whole in training, like a chat. Its *kind*
-is that add-on's code for it. A `Note` takes remarks on the file for the user.
 """
 
 import re
@@ -49,10 +46,7 @@ class FileFormat:
     opener: Opener | None = field(default=None, kw_only=True)  # of an add-on, as for a PDF
 
     def documents(self, path: Path, label: str, note: Note, select: Select | None) -> Pieces:
-        """Yield the file's documents: from an add-on's opener, from plain text, or from rows.
-
-        `label` names the file in messages. `select` picks the rows to read, and None reads all.
-        """
+        """Yield the file's documents: from an add-on's opener, from plain text, or from rows."""
         if self.opener:
             for text in self.opener.read(FileToOpen(path, label, self.settings.encoding, note)):
                 yield from self.of_text(text, note)
@@ -100,8 +94,6 @@ class FileFormat:
         `rows` are the file's first rows that have an example's fields. The add-on that reads
         examples does the check, unless the user has chosen plain text.
         """
-        # `wants_examples` is `data.chats`: True, False, or None if unset. Stating `data.text_field`
-        # also chooses plain text, unless `data.chats` is True.
         is_plain_by_choice = self.settings.is_field_stated or self.settings.wants_examples is False
         if self.settings.wants_examples or not is_plain_by_choice:
             self.example_kind(label).check_first_rows(self, label, rows)
@@ -118,10 +110,7 @@ Inspect = Callable[[Path, str, TextSettings, Format, Note], FileFormat]
 def inspect_file(
     path: Path, label: str, settings: TextSettings, kind: Format, note: Note
 ) -> FileFormat:
-    """Find out how to read a file: through an add-on that extracts text (PDF, Word), or directly.
-
-    `kind` is the stated `data.format`, which may be `auto`.
-    """
+    """Find out how to read a file: through an add-on, as for a PDF, or directly."""
     if kind in OPENING_FORMATS:  # only `auto` and `lines` let an add-on open the file
         opener = opener_for(path, label)
         if opener:
@@ -155,10 +144,7 @@ def inspect_raw_file(
 
 
 def _split_at_end_of_text(blocks: Iterable[str]) -> Pieces:
-    """Cut a text into documents at each literal `<|endoftext|>`, and yield `END` after each.
-
-    A long document is yielded in several pieces, so that it need not fit in memory.
-    """
+    """Cut a text into documents at each literal `<|endoftext|>`, and yield `END` after each."""
     pending = ""  # the text after the last marker, that has not been yielded yet
     has_seen_marker = False
     for block in blocks:
@@ -189,10 +175,7 @@ def example_in(document: str) -> Example | None:
 
 
 def whole_documents(pieces: Pieces) -> Iterator[Example | str]:
-    """Yield each document in one piece: as an example, or as plain text.
-
-    `pieces` has each document's text in any number of strings, and then `END`.
-    """
+    """Yield each document in one piece: as an example, or as plain text."""
     gathered: list[str] = []
     for piece in pieces:
         if piece is END:

@@ -85,11 +85,9 @@ def _span_to_drop(text: str, marker: re.Match[str]) -> tuple[int, int]:
 
 
 def _header_start(text: str, marker_start: int) -> int:
-    """Return the index at which the header before a "*** START OF" marker begins.
+    """Return where the header before a "*** START OF" marker begins.
 
-    The header begins at its title line, like "The Project Gutenberg eBook of Emma". Without a
-    title, it begins at the document's start if that is near. Otherwise there is no header, and the
-    result is `marker_start`.
+    That is at its title line, or else at the document's start if that is near.
     """
     separator_index = text.rfind(END_OF_TEXT, 0, marker_start)
     document_start = 0 if separator_index < 0 else separator_index + len(END_OF_TEXT)

@@ -55,9 +55,8 @@ class Openings(NamedTuple):
 def openings_of(files: tuple[Path, ...], contents: object) -> Openings:
     """Find which of these files the add-ons open, like PDFs, and with which libraries.
 
-    The extracted text depends on both, so the result goes into the corpus's cache key. The result
-    is itself cached, so that each file is inspected only once. `contents` is the files'
-    fingerprint, for the key of that cache.
+    The text depends on both, so the result goes into the corpus's cache key. It is itself cached,
+    by the files' fingerprint `contents`.
     """
     addons = [type(addon).__module__ for addon in seams.addons_with(OpensFiles)]
     memo = cache.entry("fingerprints", cache.key(contents, [file.name for file in files], addons))

@@ -218,10 +218,7 @@ def _inside_archive(name: str, also_from: Path | None, patterns: list[str]) -> S
 
 
 def locate(name: str, also_from: Path | None, collect: Collect) -> Source:
-    """Find or fetch what a name stands for, and let `collect` list a folder's or a glob's files.
-
-    A relative name is also tried from `also_from`, the folder in which a resumed run began.
-    """
+    """Find or fetch what a name stands for, and let `collect` list a folder's or a glob's files."""
     place = Place(name)
     if place.is_http:
         from steadygpt.data.reading.download import download

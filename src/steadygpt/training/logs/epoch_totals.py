@@ -18,11 +18,7 @@ class EpochTotals:
         self._epoch = 0  # the epoch in which the sums and states were saved
 
     def save(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        """Save each rank's running totals of what the module logs with `on_epoch=True`.
-
-        These are sums for plain numbers, and states for torchmetrics objects. Totals that a resume
-        has loaded but not yet handed back to Lightning are saved again.
-        """
+        """Save each rank's running totals, with any that were loaded and not yet handed back."""
         # Loaded sums may be left from an earlier epoch. The first batch uses up all loaded states.
         is_resumed_epoch = self._epoch == trainer.current_epoch
         unrestored_sums = self.sums if is_resumed_epoch else {}
@@ -68,10 +64,7 @@ class EpochTotals:
 
 
 def _local_entry(trainer: Trainer, by_process: list[dict[str, Any]] | None) -> dict[str, Any]:
-    """Pick this process's totals from a checkpoint's list, which has an entry for each rank.
-
-    The result is empty if nothing was saved, or if the checkpoint is not loaded for a resume.
-    """
+    """Pick this process's totals from a checkpoint's list by rank, if the run resumes it."""
     if not (by_process and loop.is_resuming(trainer)):
         return {}
     if trainer.global_rank >= len(by_process):  # the run goes on with more processes

@@ -115,7 +115,7 @@ class Progress(ProgressBar):
         latest = self._logger.steps.latest
         if latest:
             length = self._state.length
-            sequences_read = length.windows_before(step)  # a window is one training sequence
+            sequences_read = length.windows_before(step)
             epochs = sequences_read / length.windows_per_epoch
             cells = [str(step), f"{epochs:.2f}", f"{latest.train_loss:.4f}"]
             for name in ("val_loss", "val_bits_per_byte"):

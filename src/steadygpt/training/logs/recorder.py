@@ -1,8 +1,6 @@
 """Keeping `run.json` up to date: how the run stands, and what it depended on.
 
-That file is the run's record. Its facts are the part that stays the same through a launch, which is
-one start or resume. Its hashes let `compare` say in what two runs differ. A window is one row of a
-batch, and the text is the data of a `TextDataModule`.
+Its *facts* stay the same through a launch. Its hashes let `compare` say in what two runs differ.
 """
 
 import hashlib
@@ -116,18 +114,13 @@ class Recorder(Checkpoint):
     def _add_history(self, earlier_record: dict[str, Any]) -> None:
         """Add the entries of `run.json` on where the run comes from, and which code trained it."""
         self._facts[KEPT_CODE] = self._code.names
-        # A "core" is one version of steadygpt's source files that users may edit.
         self._facts["earlier_cores"] = earlier_cores(earlier_record)
         self._facts["changed_settings"] = self._state.request.get("changed")
         self._facts["parent"] = self._parent
         self._facts["hashes"]["initial_weights"] = self._initial_weights_hash
 
     def _warn_of_unchecked_edit(self, earlier_record: dict[str, Any]) -> None:
-        """Warn if the user's network has been edited, and the resume could not check the edit.
-
-        That check needs the checkpoint's probe, which is a few of the network's logits for fixed
-        tokens.
-        """
+        """Warn if the user's network has been edited, and the resume could not check the edit."""
         earlier_hash = earlier_record.get("hashes", {}).get("network_code")
         current_hash = self._facts["hashes"]["network_code"]
         is_edited = earlier_hash is not None and earlier_hash != current_hash
@@ -185,7 +178,7 @@ class Recorder(Checkpoint):
         best = require(trainer, Scores).best
         best_file = best_checkpoint_name(trainer)
         self.progress = progress_of(status, step, self._state.length.steps, best, best_file)
-        text = text_of(trainer)  # None for a user's own data module. Its `card` lists the sources
+        text = text_of(trainer)
         self.progress["val_by_source"] = by_source(text.card, best) if text else []
 
         # A batch size or a setting may have changed since the launch began.
@@ -236,10 +229,7 @@ def recorded_by_callbacks(trainer: Trainer) -> dict[str, Any]:
 
 
 def _settings_as_run(trainer: Trainer, overridden: dict[str, Any]) -> dict[str, Any]:
-    """Return a copy of the run's settings, with the Trainer's arguments that `fit.py` has set.
-
-    A user's own Trainer has no stored settings, so `stated_settings` supplies them.
-    """
+    """Copy the run's settings, with the Trainer's arguments that `fit.py` has set."""
     settings = deepcopy(state_of(trainer).settings) or stated_settings(trainer)
     settings["trainer"] |= overridden
     return settings
@@ -252,7 +242,7 @@ def facts_of(trainer: Trainer, module: LightningModule, settings: dict[str, Any]
     """Collect the entries of `run.json` that are fixed at a start or resume, like the hardware."""
     state = state_of(trainer)
     device = trainer.strategy.root_device
-    text = text_of(trainer)  # None for a user's own data module. Its `card` describes the corpus
+    text = text_of(trainer)
     network = getattr(module, "network", module)
     data_hashes = _data_hashes(trainer)
     core_hash, _ = core_code()  # of the source files that users may edit in place
@@ -302,11 +292,7 @@ def _data_hashes(trainer: Trainer) -> dict[str, Any]:
 
 
 def _hash_initial_weights(module: LightningModule) -> str:
-    """Hash the weights that the module begins with.
-
-    A large network may have no weights in memory yet. Its `weights_source.deferred` then yields the
-    weights that it will be given.
-    """
+    """Hash the weights that the module begins with, or will be given if they are deferred."""
     weights_source = getattr(module, "weights_source", None)
     deferred = getattr(weights_source, "deferred", None)
     named_weights = deferred() if deferred else module.named_parameters()
@@ -330,7 +316,6 @@ def _hash_first_batches(state: RunState) -> str | None:
     The hash is the same however a step is divided among batches and processes. Return None if the
     user's own loader or dataset makes the batches, since those may differ from what is read here.
     """
-    # `stream` wraps the training loader. A window is one training sequence.
     stream = state.stream
     if not (isinstance(stream, StepStream) and stream.gives_our_windows):
         return None

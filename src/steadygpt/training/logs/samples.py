@@ -47,7 +47,7 @@ class TextSamples(Callback):
             prompt = self.prompt or ""
             tokenizer.encode(prompt)  # refuses what the tokenizer cannot spell
             return prompt
-        kind = text.corpus.example_kind  # like chats, or None for running text
+        kind = text.corpus.example_kind
         if kind:
             return kind.sample_prompt
 

@@ -72,10 +72,7 @@ class StepLog:
             self.latest = metrics
 
     def catch_up(self) -> None:
-        """Read and time every step that has ended.
-
-        The time since the last call is shared equally among the steps that have ended since.
-        """
+        """Read every step that has ended, and share the time since the last call among them."""
         self.read()
         if not self.untimed_steps:
             return
@@ -91,10 +88,7 @@ class StepLog:
         self.timed_at = now
 
     def take_unreported(self) -> tuple[int, float]:
-        """Return the steps that were timed since the last call, and their seconds.
-
-        The logged speed is worked out from these.
-        """
+        """Return the steps that were timed since the last call, and their seconds."""
         unreported = self._unreported_steps, self._unreported_seconds
         self._unreported_steps = 0
         self._unreported_seconds = 0.0

@@ -1,8 +1,4 @@
-"""Logging each step's learning rate and speed, and stopping a run that has diverged.
-
-On a GPU the host queues work and may run some steps ahead. So a step's figures are first queued on
-the device, and read later, since reading waits for the GPU.
-"""
+"""Logging each step's learning rate and speed, and stopping a run that has diverged."""
 
 import math
 import time
@@ -96,7 +92,6 @@ class StepLogger(Callback):
         groups = optimizer.param_groups
         groups_at_peak_lr = (group for group in groups if group.get("initial_lr") == self._peak_lr)
         shown_group = next(groups_at_peak_lr, groups[0])
-        # `lr_scale` is 1, unless the rate has been lowered to recover from a divergence.
         self._lr = float(shown_group["lr"]) * self.lr_scale
         if self._computes_norm:
             gradients = [p.grad for p in parameters_of(optimizer) if p.grad is not None]
@@ -115,11 +110,7 @@ class StepLogger(Callback):
         return latest if latest and latest.step == step else None
 
     def _queue_step(self, trainer: Trainer, step: int) -> None:
-        """Add the step's losses and gradient norm to `self.steps`, without waiting for the device.
-
-        `trained_loss` is what was backpropagated, averaged over the processes. `train_loss` is the
-        loss to show, which differs only if the module logs its own.
-        """
+        """Queue the step's losses and gradient norm, without waiting for the device."""
         if not self._batch_losses:  # the step is queued already, or `training_step` returned None
             return
         trained_loss = distributed.mean(torch.stack(self._batch_losses).sum())
@@ -185,7 +176,6 @@ class StepLogger(Callback):
         length = self._state.length
         step_count, seconds = self.steps.take_unreported()
         start_step = self._step - step_count
-        # A window is one training sequence. Steps may differ in how many they read.
         windows = length.windows_before(self._step) - length.windows_before(start_step)
         tokens = windows * self._state.tokens_per_window
         tokens_per_second = tokens / seconds if seconds else 0

@@ -84,14 +84,14 @@ def _print_plan(run: "Run", module: LightningModule) -> None:
 
     fast_paths = run.state.fast_paths or FastPaths()
     print(row("Device", _describe_devices(run, fast_paths.compiled)))
-    paths_taken = fast_paths.describe()  # the speed optimizations in use
+    paths_taken = fast_paths.describe()
     if paths_taken:
         print(row("Fast paths", display.wrapped(paths_taken)))
 
-    text = text_of(run.trainer)  # None with a data module of the user's own
+    text = text_of(run.trainer)
     print(row("Text", _describe_text(text) if text else f"from {type(run.data).__name__}"))
     kind = _example_kind(run)
-    if text and kind:  # structured data, like chats
+    if text and kind:
         print(row("Example", display.printable(kind.preview(text))))
 
     print(row("Model", f"{_describe_network(module)}, {count_parameters(module):,} parameters"))
@@ -126,10 +126,10 @@ def _warnings(run: "Run") -> list[str]:
 
 def _warnings_on_text(run: "Run", text: TextOnDisk) -> list[str]:
     """List warnings about the data: its own, files left out, and settings without effect."""
-    card = text.card  # the statistics of the tokenized text
+    card = text.card
     warnings = card.warnings()
     for source in card.sources:
-        newer_files = source.skipped_files.get(NEWER_THAN_THE_RUN)  # counts, keyed by the reason
+        newer_files = source.skipped_files.get(NEWER_THAN_THE_RUN)
         if newer_files:
             warnings.append(
                 f"Left out {counted(newer_files, 'file')} in {source.name}, {NEWER_THAN_THE_RUN}. "
@@ -166,16 +166,15 @@ def _describe_devices(run: "Run", is_compiled: bool) -> str:
 
 def _describe_text(text: TextOnDisk) -> str:
     """Name the sources, count their tokens, and say how they are mixed and what was left out."""
-    card = text.card  # the statistics of the tokenized text
+    card = text.card
     names = ", ".join(source.name for source in card.sources)
     lines = [
         f"{names}: {card.parts['train'].tokens:,} training and {card.parts['val'].tokens:,} "
         f"validation tokens, vocabulary {card.vocab_size:,}"
     ]
     kind = text.corpus.example_kind
-    if kind:  # structured data, like chats, adds lines of its own
+    if kind:
         lines += kind.describe(text)
-    # Each change maps a step to the sources' new weights, in the order of `names`.
     for step, weights in sorted(text.weight_changes.items()):
         shares = ", ".join(f"{weight / sum(weights):.0%}" for weight in weights)
         lines.append(f"after step {step:,} their shares are {shares}")
@@ -208,8 +207,6 @@ def _describe_length(run: "Run") -> str:
     processes = run.trainer.world_size
     lines = [_describe_steps(run)]
 
-    # A phase is a range of steps of one size, and a window is one training sequence. A step is
-    # divided if it takes several batches, by gradient accumulation or over processes.
     is_step_divided = length.batch_size != length.phases[0].windows_per_step
     if text_of(run.trainer) and is_step_divided:
         batches_per_process = length.accumulation_after(step=0)
@@ -327,10 +324,7 @@ def print_interruption(run: "Run", folder: RunFolder, interruption: Interrupted)
 
 
 def print_summary(run: "Run", folder: RunFolder, sample: str, closing: Closing) -> None:
-    """Print how the run ended, its best scores, a sample, and the commands to try next.
-
-    `closing` has the add-ons' rows, each a label and its text, for several places in the summary.
-    """
+    """Print how the run ended, its best scores, a sample, and the commands to try next."""
     record = require(run.trainer, Recorder).progress  # the status and best step, as in `run.json`
     print(f"\n{_describe_ending(run, record)}")
 
@@ -411,7 +405,7 @@ def _describe_best_scores(run: "Run") -> str:
     formats["val_loss"] = "validation loss {:.4f}"
     formats["val_bits_per_byte"] = "{:.4f} bits per byte"
     kind = _example_kind(run)
-    if kind:  # structured data, like chats, has scores of its own
+    if kind:
         formats |= kind.score_formats
     best = scores.best
     return ", ".join(form.format(best[name]) for name, form in formats.items() if name in best)
@@ -423,7 +417,7 @@ def _print_command_to_try(run: "Run", folder: RunFolder) -> None:
     prompt = samples.prompt_for(run.module) if samples else None
     if prompt is None:  # samples are off, or the module cannot generate text
         return
-    kind = _example_kind(run)  # structured data, like chats, has a command of its own
+    kind = _example_kind(run)
     name = kind.command if kind else "generate"
     flags = [*_network_flags(run), "--prompt", display.printable(prompt)]
     print(row(name.capitalize(), display.command(name, folder.path, *flags)))

@@ -45,7 +45,7 @@ def date_event_files_before_now(run: RunFolder) -> None:
     TensorBoard reads the files in the order of their names, which hold a timestamp in seconds:
     `events.out.tfevents.1700000000.host.123.0`. Another machine's clock may have been ahead.
     """
-    require_in_place(run.path)  # stops the run if its folder has been moved or deleted
+    require_in_place(run.path)
     ten_digits = "[0-9]" * 10
     newest_first = sorted(run.path.glob(f"{EVENTS}.{ten_digits}.*"), reverse=True)
     # Going back in time, each file must be dated at least a second before the file after it.

@@ -1,8 +1,4 @@
-"""Telling the stopwatch what the loop is doing, for `timing.json`.
-
-The stopwatch counts all time under one category or another, like "forward" or "data". A launch is
-one start or resume of a run.
-"""
+"""Telling the stopwatch what the loop is doing, for `timing.json`."""
 
 from contextlib import suppress
 from typing import Any
@@ -54,11 +50,7 @@ class Timekeeper(Callback):
             stopwatch.use(CudaClock())
 
     def _next_steps_epoch(self) -> int:
-        """Return the epoch, from 1, in which the next step begins.
-
-        Only the first `EPOCHS_APART` epochs are told apart. All later epochs get the same number
-        and share one entry, so that `timing.json` stays small.
-        """
+        """Return the next step's epoch, from 1. Those after `EPOCHS_APART` share one number."""
         finished_epochs = self._state.length.epoch_after(self._step)
         return min(finished_epochs, EPOCHS_APART) + 1
 

@@ -1,9 +1,7 @@
 """How long a run is, how large its steps are, and when it validates.
 
-The data's epochs follow one another with no gap. The Trainer's settings that speak of epochs and
-batches are translated here. A window is one row of a batch, and `step` counts finished steps.
-
-Lightning runs the whole plan as one long epoch. A stated value is the one that the user gave.
+The data's epochs follow one another with no gap, and Lightning runs them all as one long epoch. The
+Trainer's settings in epochs and batches are translated here. `step` counts finished steps.
 """
 
 import math
@@ -58,10 +56,7 @@ class RunLength:
 
     @cached_property
     def phases(self) -> list[Phase]:
-        """The run's phases in order: the stated size of a step, and one for each change of it.
-
-        `sizes` lists the changes in order, each as (first step, windows in a step).
-        """
+        """The run's phases in order: the stated size of a step, and one for each change of it."""
         phases = [Phase(0, self.windows_per_step, windows_before=0, unvalidated_windows=0)]
         for first_step, windows_per_step in self.sizes:
             previous = phases[-1]

@@ -41,10 +41,7 @@ def read_batches(loader: DataLoader[Any], dataset: Any, batches: Iterable[Any]) 
 
 
 def read(loader: Iterable[Any]) -> Iterator[Any]:
-    """Make one pass over a loader, and count the waits for it as time spent on data.
-
-    If the loader has worker processes, they are stopped when the pass ends.
-    """
+    """Make one pass over a loader, and count the waits for it as time spent on data."""
     if isinstance(loader, DataLoader) and loader.num_workers:
         from steadygpt.training.resume.workers import read_with_workers
 

@@ -1,9 +1,4 @@
-"""Planning a run's steps from its loader, its Trainer and any checkpoint that it resumes.
-
-A window is one row of a batch. The stream is the training loader, as batches that can be entered at
-any step. The text is the data of a `TextDataModule`, and is None for data of the user's own.
-`state.resumed` holds our entries of the resumed checkpoint, and is empty for a new run.
-"""
+"""Planning a run's steps from its loader, its Trainer and any checkpoint that it resumes."""
 
 from dataclasses import replace
 from typing import Any
@@ -29,9 +24,9 @@ def plan_steps(trainer: Trainer, module: LightningModule, loader: Any) -> RunLen
     """Work out the number and the sizes of the run's steps, and note them in the run's state."""
     _require_resumable(trainer, module)
     state = state_of(trainer)
-    stream = stream_of(loader, trainer)  # wraps the loader, so that it can start at any step
+    stream = stream_of(loader, trainer)
     state.stream = stream
-    text = text_of(trainer)  # None unless the data is a `TextDataModule`
+    text = text_of(trainer)
     if text:
         _require_suited_to_text(text, module, stream)
 
@@ -69,8 +64,6 @@ def _require_resumable(trainer: Trainer, module: LightningModule) -> None:
 
 def _require_suited_to_text(text: TextOnDisk, module: LightningModule, stream: Stream) -> None:
     """Refuse a module or a loader that does not fit the data of a `TextDataModule`."""
-    # Data and module must agree on the sequences ("sides") in an example: 2 to compare answers, or
-    # else 1. The card is the data's summary.
     if text.card.example_sides != sides_taken_by(module):
         raise example_kind(MODULE_WITH_SIDES).refusal_of_module(text.card, module)
     # Only our sampler can change the weights of a mixture's sources during the run.
@@ -99,7 +92,7 @@ def _tokens_per_window(text: TextOnDisk | None, module: LightningModule) -> floa
 
     Counts of tokens, and the speed in tokens per second, are worked out from this.
     """
-    if not text:  # the data is not a `TextDataModule`
+    if not text:
         return getattr(module.hparams, "context_length", 1)
     # A window of running text is full. A window with an example, like a chat, may be shorter.
     examples = text.corpus.example_windows("train", text.context_length)
@@ -156,7 +149,6 @@ def _resumed_step_size(
     resumed = state_of(trainer).resumed  # empty for a new run
     has_same_batch_settings = windows_per_process == resumed.get("windows_per_process")
     was_resized_by_callback = bool(resumed.get("step_sizes"))
-    # A new run stops here too, since it has no `windows_per_process` to match.
     if not has_same_batch_settings or was_resized_by_callback:
         return None
     windows_per_step = resumed["windows_per_step"]

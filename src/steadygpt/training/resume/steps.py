@@ -1,9 +1,4 @@
-"""Exact resume: a step's batches and random draws follow from the seed and the step's number.
-
-The plan (`state.length`) is the number and the sizes of the run's steps. A window is one row of a
-batch. The stream is the training loader, as batches that can be entered at any step. A finder is
-Lightning's `BatchSizeFinder` or `LearningRateFinder`, which makes trial runs before training.
-"""
+"""Exact resume: a step's batches and random draws follow from the seed and the step's number."""
 
 import logging
 import math
@@ -157,7 +152,6 @@ class Steps(Callback):
         # Lightning's batch-size and learning-rate finders remove the callbacks for their trials.
         is_finders_trial = self not in callbacks_of(trainer)
 
-        # Start the stream, which wraps the training loader, at the current step.
         skipped_windows = self.skipped_windows
         saved_states = state.resumed.get("loader_states")
         loader_state = saved_states[trainer.global_rank] if saved_states else None

@@ -2,9 +2,6 @@
 
 A DataLoader with a `StepSampler` is asked for the batch at a position, and so has no state to save.
 `other_loaders.py` has the streams for every other kind of loader.
-
-A window is one row of a batch. A position is the number of windows that the run has read before,
-over all processes.
 """
 
 import hashlib
@@ -27,7 +24,7 @@ from steadygpt.training.text.datasets import StepSampler, TrainingWindows
 
 
 class Stream:
-    """A run's view of its training loader. A window is one row of a batch, whatever it holds."""
+    """A run's view of its training loader."""
 
     windows: int | None  # in an epoch, over all processes, if that is known
     batch_size: int
@@ -123,11 +120,7 @@ class AddressedStream(Stream):
     def batches(
         self, trainer: Trainer, length: RunLength, skipped: int, state: Any
     ) -> Iterator[Any]:
-        """Read the batches from the current step on. The processes take them in turn.
-
-        A position counts windows (sequences) from the run's start, including the `skipped` ones
-        that the run jumped over after the loss blew up. `state` is not needed here.
-        """
+        """Read the batches from the current step on. The processes take them in turn."""
         position_of_step = length.windows_before(trainer.global_step) + skipped
         first_position = position_of_step + trainer.global_rank * length.batch_size
         windows_per_round = length.batch_size * trainer.world_size  # one batch in every process

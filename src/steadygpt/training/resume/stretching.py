@@ -44,8 +44,6 @@ def first_step_past(share: float, horizon: int, changes: Changes) -> int:
     """Return the first step that lies at least this share of the way through the schedule.
 
     Augmentation of the text ends at such a share, which stretching moves to another step.
-    `horizon` is the step at which the decay was first planned to end. Each of `changes` is a step,
-    and the decay's new end from that step on.
     """
     real_end = horizon
     if changes:

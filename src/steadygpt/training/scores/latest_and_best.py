@@ -1,8 +1,4 @@
-"""Keeping the scores of the latest validation and of the best.
-
-A mixture is a text of several sources, like two files with weights. A `GPTModule` adds up its loss,
-perplexity and bits per byte in the metrics `held_out_scores`.
-"""
+"""Keeping the scores of the latest validation and of the best."""
 
 import math
 from collections.abc import Mapping
@@ -113,10 +109,7 @@ class Scores(Callback):
             self._sources.add(trainer, batch, cross_entropy)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        """Compute the scores that the module has not logged, and add them to `callback_metrics`.
-
-        Early stopping and checkpointing look there for the metric that they monitor.
-        """
+        """Compute the scores that the module has not logged, for callbacks to monitor."""
         self.latest = self._scores_not_logged(trainer, pl_module)
         hook = "on_test_epoch_end" if trainer.testing else "on_validation_epoch_end"
         module_may_log_them = has_hook(pl_module, hook)  # the module's hook runs after this one
@@ -176,7 +169,6 @@ class Scores(Callback):
         if self.monitor not in self.latest:
             return
         previous = self.best
-        # `_sign` is -1 if a higher score is better, so the lower signed score always wins.
         to_beat = self._sign * previous[self.monitor] if self.monitor in previous else math.inf
         if self._sign * self.latest[self.monitor] < to_beat:
             self.best = {"step": self.latest_step, **self.latest}

@@ -1,8 +1,4 @@
-"""How the validation loss of each source in a mixture is named in the logs and in `run.json`.
-
-A mixture is a text of several sources, like two files with weights. The card describes the text and
-its sources. A tag is the name under which a curve is logged.
-"""
+"""How the validation loss of each source in a mixture is named in the logs and in `run.json`."""
 
 import math
 from collections.abc import Mapping

@@ -1,9 +1,7 @@
 """The text's windows as torch datasets, and the samplers that go through them.
 
-A *window* is one sequence of `context_length` tokens that the model is given. An *example* is a row
-that gets a window of its own, like a chat. A preference pair has two *sides*, the chosen and the
-rejected answer, and all else has one. A `WindowOrder` says at which token each window of an epoch
-starts, and `Phases` chains such orders where the sources' weights change.
+A `WindowOrder` says at which token each window of an epoch starts, and `Phases` chains such orders
+where the sources' weights change.
 """
 
 import math
@@ -54,11 +52,9 @@ class _Windows(Dataset[Item]):
         self.sides = corpus.card.example_sides  # 2 for preference pairs (chosen, rejected), else 1
 
     def _read_rows(self, starts: list[int], width: int, trims: bool) -> Indices:
-        """Read a row of `width + 1` tokens from each start, padded past the end of the text.
+        """Read (rows, width + 1) tokens from the starts, padded past the end of the text.
 
-        The result is (rows, width + 1). Preference pairs give (rows, 2, width + 1): their two
-        `sides` are the chosen and the rejected answer. Tokens that the loss ignores are negative,
-        and `trims` drops the trailing columns that hold only such tokens.
+        Preference pairs give (rows, 2, width + 1). `trims` drops trailing columns without a score.
         """
         rows = np.full((len(starts), self.sides, width + 1), PAD, np.int64)
         # The indices of the rows that lie wholly within the text. They are read in one call.
@@ -82,11 +78,7 @@ class _Windows(Dataset[Item]):
         return rows if self.sides > 1 else rows[:, 0]
 
     def _as_items(self, rows: Indices) -> list[Item]:
-        """Turn each row into its inputs and its targets, which are one token apart.
-
-        `rows` is (rows, width + 1), or (rows, sides, width + 1) for preference pairs. The target
-        of an unscored token becomes `PADDING`, which the loss ignores.
-        """
+        """Turn each row into its inputs and its targets. An unscored target becomes `PADDING`."""
         # An unscored token is stored as `~id`, which is negative. The maximum is the id either way.
         token_ids = np.maximum(rows, ~rows)
         inputs = token_ids[..., :-1]
@@ -154,10 +146,7 @@ class ScoringWindows(_Windows):
         self._bytes_in = partial(corpus.bytes_in, part)
 
     def scored_bytes(self, targets: Tensor) -> float:
-        """Count the bytes of text that these targets stand for, without the padding.
-
-        Bits per byte divides the loss by them.
-        """
+        """Count the bytes of text that these targets stand for, without the padding."""
         if self.sides > 1:  # a preference pair, whose answers are ranked and not predicted
             return 0
         return self._bytes_in(targets[targets >= 0].cpu().numpy())
@@ -300,11 +289,7 @@ class StepSampler(_DividingSampler):
         return [self._window(place, start) for place, start in enumerate(drawn, position)]
 
     def _draw(self, positions: Indices) -> Indices:
-        """Return what is drawn at each position of the endless order.
-
-        For `TrainingWindows`, the only dataset with `_phases`, that is the token at which a window
-        starts. For any other dataset it is an item's index.
-        """
+        """Return each position's item: the token at which a window starts, or else an index."""
         # Examples differ in length, so they are ordered such that each step needs little padding.
         if self._phases and self.dataset.examples and self._step_size > 1:
             examples: ExampleWindows = self.dataset.examples

@@ -1,11 +1,4 @@
-"""The tokens behind `TextDataModule`, and what may be asked of any run's data.
-
-A *window* is one sequence of `context_length` tokens that the model is given. An *example* is a row
-that gets a window of its own, like a chat, and its *kind* is the add-on's code for it.
-*Conventions* are how a model expects its text to be framed, like its opening tokens and its chat
-template. The *card* is the summary of what the corpus holds. `Extras` is steadygpt's own entry in a
-checkpoint.
-"""
+"""The tokens behind `TextDataModule`, and what may be asked of any run's data."""
 
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -183,7 +176,7 @@ class TextOnDisk:
             source.share = weight / sum(weights)
 
         kind = self.corpus.example_kind
-        if kind:  # the text has examples, like chats, and `kind` is the add-on's code for them
+        if kind:
             kind.note_cuts(self.corpus, sources, self.context_length)
         else:
             # Only sources have notes, so the first source carries these for the whole text.
@@ -202,11 +195,7 @@ class TextOnDisk:
     # Following a model that is trained on, or a run that is resumed
 
     def inherit(self, conventions: Conventions, shape: Shape | None = None) -> None:
-        """Adopt the special tokens and chat template (`conventions`) of the model being tuned.
-
-        These may change the tokens, so the corpus is then prepared again. `shape` is that model's
-        architecture, which caps an automatically chosen context length.
-        """
+        """Adopt the conventions of the model being tuned, whose `shape` caps a fitted context."""
         if shape:
             self.longest_fitted = shape.positions_for(LONGEST_FITTED)
         if conventions != self.inherited:
@@ -277,10 +266,7 @@ class TextOnDisk:
         return fitted or TEXT_CONTEXT
 
     def context_for_examples(self) -> int:
-        """Return a context length that holds the longest example, like a chat. 0 for plain text.
-
-        It is capped at `longest_fitted`, which depends on how many positions the model allows.
-        """
+        """Return a context length that holds the longest example, like a chat. 0 for plain text."""
         longest = 0
         for part in PARTS:
             windows = self.corpus.example_windows(part, self.longest_fitted)
@@ -290,10 +276,7 @@ class TextOnDisk:
         return min(rounded_up, self.longest_fitted)
 
     def window_order(self, weights: list[float] | None = None) -> WindowOrder:
-        """Lay out an epoch's training windows, unshuffled. Refuse a source that is too short.
-
-        `weights` are the sources' weights: an entry of `data.weight_changes`, else `data.weights`.
-        """
+        """Lay out an epoch's training windows, unshuffled. Refuse a source that is too short."""
         weights = weights or self.settings.weights
         sources = [source for source in self.corpus.card.sources if source.is_for_training]
         sizes = [source.parts["train"].tokens for source in sources]
