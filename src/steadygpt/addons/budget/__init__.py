@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 class Budgets(Addon, AddsOptions, ChoosesSettings, ChoosesBaseModel, AddsCallbacks, SeesPlan):
     needs = ("review",)  # for its estimate of memory, and its timing of a step
-    uses = ("pretrained", "small_text", "verdict")
+    uses = ("lora", "pretrained", "small_text", "verdict")
     hints = {
         "time_up": "For a run that ends in a given time with its decay complete, use --budget "
         "instead."

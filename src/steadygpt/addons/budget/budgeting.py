@@ -31,6 +31,7 @@ _MAY_BE_NULL = (
     "early_stopping.patience",
     "model.embedding_lr",
     "model.head_lr",
+    "model.lora_rank",
     "model.sampled_softmax",
     "trainer.gradient_clip_val",
 )

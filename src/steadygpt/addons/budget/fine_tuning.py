@@ -5,7 +5,9 @@ returns the value that holds.
 """
 
 import math
+from dataclasses import replace
 
+from steadygpt import seams
 from steadygpt.addons.budget.recipe import (
     FEWEST_STEPS,
     Recipe,
@@ -14,6 +16,7 @@ from steadygpt.addons.budget.recipe import (
     power_of_two,
     rounded,
     step_flops,
+    weights_of,
 )
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.family import Family
@@ -28,7 +31,20 @@ MOST_RATE_TIMES_WIDTH = 0.08
 # By custom.
 LORA_EPOCHS = 3
 LORA_RATE_TIMES_WIDTH = 0.8
+LORA_RANK = 16
+# From this size on, a model's checkpoints take seconds and gigabytes, and its steps are slow.
+LARGE_MODEL_WEIGHTS = 5e7
+# On a long run, adapters learn less than whole weights (Biderman et al., arXiv 2405.09673).
+MOST_LORA_TOKENS = 250_000
+# A user who states one of these means it for whole weights, and it would not suit adapters.
+_KEYS_FOR_WHOLE_WEIGHTS = (
+    "model.peak_lr",
+    "model.embedding_lr",
+    "model.head_lr",
+    "model.optimizer",
+)
 
+TIMED_LAYERS = 2
 FEWEST_STEP_TOKENS = 64
 MOST_STEP_TOKENS = 2**16
 USUAL_HEAD_SIZE = 64
@@ -58,6 +74,47 @@ def similar_gpt(family: Family) -> Architecture:
     )
 
 
+def is_large(shape: Architecture) -> bool:
+    return weights_of(shape) >= LARGE_MODEL_WEIGHTS
+
+
+def slice_of(shape: Architecture) -> Architecture:
+    """Return a part of a large model, which trains at the same FLOPs a second and is quick to time.
+
+    It has a few of the layers, and the same share of the vocabulary. A small model is left whole.
+    """
+    if not is_large(shape) or shape.n_layers <= TIMED_LAYERS:
+        return shape
+    share = TIMED_LAYERS / shape.n_layers
+    return replace(shape, n_layers=TIMED_LAYERS, vocab_size=math.ceil(share * shape.vocab_size))
+
+
+def choose_lora(recipe: Recipe, flops: float, shape: Architecture, text_tokens: int) -> None:
+    """Choose between LoRA and whole weights, for a large model. A small one is tuned whole."""
+    if not seams.has_addon("lora") or not is_large(shape):
+        return
+    stated_keys = [key for key in _KEYS_FOR_WHOLE_WEIGHTS if recipe.stated.get(key)]
+    if stated_keys:
+        recipe.choose("model.lora_rank", None, f"whole weights, since {stated_keys[0]} is stated")
+    elif _likely_tokens(recipe, flops, shape, text_tokens) > MOST_LORA_TOKENS:
+        recipe.choose("model.lora_rank", None, "whole weights learn more in so long a run")
+    else:
+        why = "in a short run LoRA ends as well as whole weights, on far less disk"
+        recipe.choose("model.lora_rank", LORA_RANK, why)
+
+
+def _likely_tokens(recipe: Recipe, flops: float, shape: Architecture, text_tokens: int) -> float:
+    """Estimate the tokens that the run will train on, before its steps are chosen."""
+    placeholder_context = 256  # the real one is not chosen yet
+    affordable_tokens = flops / shape.training_flops_per_token(placeholder_context)
+    return min(affordable_tokens, most_epochs(recipe) * text_tokens)
+
+
+def most_epochs(recipe: Recipe) -> float:
+    """Return how often a fine-tune may read its text."""
+    return LORA_EPOCHS if recipe["model.lora_rank"] else FINE_TUNING_EPOCHS
+
+
 def fine_tuning(
     recipe: Recipe,
     flops: float,
@@ -71,13 +128,9 @@ def fine_tuning(
     `with_overhead` also counts the optimizer's and the loop's time in a step's cost, as a budget of
     time must.
     """
-    epochs = LORA_EPOCHS if recipe["model.lora_rank"] else FINE_TUNING_EPOCHS
-    # The size of a step follows from a first estimate of the run's tokens.
-    placeholder_context = 256  # the real one is not chosen yet
-    affordable_tokens = flops / shape.training_flops_per_token(placeholder_context)
-    estimated_tokens = min(affordable_tokens, epochs * text_tokens)
+    epochs = most_epochs(recipe)
     _choose_context(recipe, shape, text_tokens)
-    _choose_step_size(recipe, estimated_tokens, processes)
+    _choose_step_size(recipe, _likely_tokens(recipe, flops, shape, text_tokens), processes)
     recipe.choose("model.optimizer", "adamw")
     peak_lr = _choose_rate(recipe, shape)
     recipe.choose("model.weight_decay", 0.01, "little, so that the model keeps what it knows")

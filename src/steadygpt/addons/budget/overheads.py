@@ -11,6 +11,7 @@ from steadygpt import seams
 from steadygpt.addons.budget import recipe as rules
 from steadygpt.addons.budget.budget import Budget
 from steadygpt.addons.budget.budget_text import HeldOut
+from steadygpt.addons.budget.fine_tuning import is_large
 from steadygpt.addons.budget.machine import Machine
 from steadygpt.addons.budget.recipe import Recipe
 from steadygpt.model.architecture import Architecture
@@ -18,6 +19,8 @@ from steadygpt.support import display
 
 WRITING_SECONDS_PER_WEIGHT = 2.2e-8  # to write a sample on a CPU
 SAVING_SECONDS_PER_WEIGHT = 2.6e-8  # with its optimizer's state
+LORA_SAVING_SECONDS_PER_WEIGHT = 5e-9  # most of it for the checkpoint's probe of the logits
+LOADING_SECONDS_PER_WEIGHT = 2e-8  # to read and check a base model, and for its slow first step
 MOST_SAVING_SHARE = 0.05  # of the time between two saves
 # The share of the budget that a kill may cost, and the bounds of that time.
 UNSAVED_SHARE = 1 / 8
@@ -40,8 +43,22 @@ SOFTMAX_FLOPS = 60  # what a logit's softmax is worth on a CPU
 def saving_seconds(recipe: Recipe, shape: Architecture) -> float:
     """Return the time that one checkpoint takes. With LoRA, it holds next to no weights."""
     if recipe["model.lora_rank"]:
-        return 0.0
+        return LORA_SAVING_SECONDS_PER_WEIGHT * rules.weights_of(shape)
     return SAVING_SECONDS_PER_WEIGHT * rules.weights_of(shape)
+
+
+def loading_seconds(shape: Architecture) -> float:
+    """Return the time that a fine-tune needs between its plan and its steady steps."""
+    return LOADING_SECONDS_PER_WEIGHT * rules.weights_of(shape)
+
+
+def choose_kept_checkpoints(recipe: Recipe, shape: Architecture) -> None:
+    """Keep only the best weights beside `last.ckpt`, where a fine-tune's checkpoints are large."""
+    if recipe["model.lora_rank"] or not is_large(shape) or "checkpoint.save_top_k" in recipe.stated:
+        return
+    recipe.choose("checkpoint.save_top_k", 1)
+    why = "the best checkpoint takes a third of the disk, and last.ckpt resumes the run"
+    recipe.choose("checkpoint.weights_only", True, why)
 
 
 def pause_seconds(recipe: Recipe, shape: Architecture, machine: Machine) -> float:
@@ -58,6 +75,9 @@ def choose_saving(recipe: Recipe, shape: Architecture, budget_seconds: float) ->
     interval_for_cheap_saves = round(saving_seconds(recipe, shape) / MOST_SAVING_SHARE)
     tolerable_loss_seconds = UNSAVED_SHARE * budget_seconds
     interval = max(FEWEST_UNSAVED_SECONDS, interval_for_cheap_saves, tolerable_loss_seconds)
+    # The run's end is saved anyway. If the interval divides the budget, no save just precedes it.
+    interval_count = max(1, math.floor(budget_seconds / interval))
+    interval = round(budget_seconds / interval_count, 1)
     why = "so that a kill costs little of the run"
     recipe.choose("checkpoint.every_n_seconds", min(interval, MOST_UNSAVED_SECONDS), why)
 

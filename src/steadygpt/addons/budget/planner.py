@@ -13,7 +13,7 @@ from steadygpt.addons.budget import device_rules, overheads
 from steadygpt.addons.budget import recipe as rules
 from steadygpt.addons.budget.budget import Budget, BudgetPlan
 from steadygpt.addons.budget.budget_text import MakeData, MeasuredText, measure_text
-from steadygpt.addons.budget.fine_tuning import fine_tuning, similar_gpt
+from steadygpt.addons.budget.fine_tuning import choose_lora, fine_tuning, similar_gpt, slice_of
 from steadygpt.addons.budget.machine import USUAL_UTILIZATION, Machine
 from steadygpt.addons.budget.recipe import Recipe
 from steadygpt.errors import UserError
@@ -179,9 +179,13 @@ class Planner:
         scored_windows = None
         if self.base:  # the model that is fine-tuned
             shape = self.base
+            # LoRA would freeze a user's own layers, and was weighed only for our GPT on plain text.
+            if self.is_stock and not self.family and not text.held_out.chats:
+                choose_lora(recipe, flops, shape, text.training.tokens)
             fine_tuning(
                 recipe, flops, shape, text.training.tokens, machine.processes, has_time_budget
             )
+            overheads.choose_kept_checkpoints(recipe, shape)
             scored_windows = overheads.short_validation(
                 recipe, shape, self.budget, text.held_out, machine
             )
@@ -217,6 +221,8 @@ class Planner:
         if has_time_budget:
             overhead_seconds = compiling_seconds + measuring_flops / self.flops_per_second
         overhead_seconds += overheads.saving_seconds(recipe, shape)
+        if self.base:
+            overhead_seconds += overheads.loading_seconds(shape)
         return _Draft(shape, validation_flops, overhead_seconds)
 
     def _measured_speed(self, shape: Architecture) -> float | None:
@@ -230,6 +236,8 @@ class Planner:
         budget_seconds = self.budget.seconds
         if not (budget_seconds and self.machine.can_be_timed):
             return None
+        if self.base and not self.family:  # building and timing all of it would take seconds
+            shape = slice_of(shape)
         step_flops = rules.step_flops(recipe, shape, with_overhead=True)
         # Only one micro-batch is timed, with the update.
         context = recipe["data.context_length"]
