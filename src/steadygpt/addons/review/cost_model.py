@@ -19,6 +19,7 @@ Results = dict[str, Any]  # the figures, as `--json` prints them
 Working = list[tuple[str, str]]  # a label and a calculation for each printed line
 
 BENCH_FORMAT_VERSION = 1
+_LARGEST_VALUE = 1e30  # so that no product of a few values overflows
 _DEFAULT_RATES = {
     "link_bytes_per_s": 1.6e10,  # PCIe 3.0 with 16 lanes
     "launch_seconds": 0.0,
@@ -51,7 +52,10 @@ class Rates:
     json: bool = False
 
     def __post_init__(self) -> None:
-        """Collect the figures that hold where no flag states one."""
+        """Check the stated figures, and collect those that hold where no flag states one."""
+        for name in ("cpu_flops", "gpu_flops", *_DEFAULT_RATES):
+            if getattr(self, name) is not None:
+                self.get(name)  # refuses a wrong figure, even if this case does not use it
         self._fallbacks = dict(_DEFAULT_RATES)
         if self.bench:
             self._fallbacks |= _read_measured_rates(self.bench)
@@ -69,7 +73,8 @@ class Rates:
         if value is None:
             other_flag = "--gpu NAME" if name == "gpu_flops" else "--bench FILE"
             raise UserError(f"Nothing states {name}. Give --{name}, or {other_flag}.")
-        if name != "launch_seconds":  # only that figure may be zero
+        is_instant_launch = name == "launch_seconds" and value == 0  # only that may be zero
+        if not is_instant_launch:
             _require_positive(**{name: value})
         return value
 
@@ -93,12 +98,12 @@ def _read_measured_rates(file_name: str) -> dict[str, float]:
 
 
 def _require_positive(**values: float) -> None:
-    """Refuse a flag's value that is zero, or so extreme that the arithmetic would overflow.
+    """Refuse a flag's value that is not positive, or so extreme that the arithmetic overflows.
 
     Each keyword is a flag's name, for the message: `size=0` refuses `--size`.
     """
     for name, value in values.items():
-        if not 1e-30 < value < 1e30:
+        if not 1 / _LARGEST_VALUE < value < _LARGEST_VALUE:
             raise UserError(f"--{name} is {value:g}. Set it above 0, and below 1e30.")
 
 
@@ -290,10 +295,10 @@ def transfer(
         shape: The shape of one sample, like 3x224x224 or 1024.
         compute_seconds: What the epoch takes without its transfer.
     """
-    try:
-        sample_elements = math.prod(amount(side) for side in shape.lower().split("x"))
-    except ValueError:
-        raise UserError(f"--shape is {shape}. Write it like 3x224x224.") from None
+    _require_positive(samples=samples)
+    if compute_seconds is not None:
+        _require_positive(compute_seconds=compute_seconds)
+    sample_elements = _elements_in(shape)
     number_bytes = rates.get("bytes_per_number")
     link_rate = rates.get("link_bytes_per_s")
     sent_bytes = samples * sample_elements * number_bytes
@@ -320,6 +325,18 @@ def transfer(
             ("Overlapped", f"the longer of the two = {display.seconds(overlapped_seconds)}"),
         ]
     rates.show(results, working)
+
+
+def _elements_in(shape: str) -> float:
+    """Count the elements of a shape like "3x224x224", and refuse one that has none."""
+    try:
+        elements = math.prod(amount(side) for side in shape.lower().split("x"))
+    except ValueError:  # also for a negative side
+        elements = 0
+    if not 0 < elements < _LARGEST_VALUE:
+        remedy = "Write it like 3x224x224, with each side above 0 and their product below 1e30"
+        raise UserError(f"--shape is {shape}. {remedy}.")
+    return elements
 
 
 def claim(*, size: Amount, seconds: Amount, rates: Rates) -> None:
