@@ -1,5 +1,4 @@
 import json
-import random
 from pathlib import Path
 from unittest import mock
 
@@ -96,21 +95,6 @@ def test_streamed_decoding_gives_whole_characters(kinds, kind, text):
     pieces = [*map(decoder.push, ids), decoder.finish()]
     assert "the" + "".join(pieces) == tokenizer.decode(prompt + ids)
     assert not any("\ufffd" in piece for piece in pieces)
-
-
-def test_gpt2s_quick_encoder_gives_the_librarys_ids(gpt2_tokenizer, story):
-    chance = random.Random(0)
-    odd = [chr(c) for c in chance.sample([*range(0xD800), *range(0xE000, 0x32000)], 4000)]
-    samples = [story, *("".join(chance.choices(WORDS + odd[i::400], k=60)) for i in range(400))]
-    with mock.patch("tiktoken.Encoding.encode_to_numpy") as quick:
-        gpt2_tokenizer.encode_batch(["the river"])
-    quick.assert_called_once()
-    library = tokenizers.Tokenizer.from_str(gpt2_tokenizer.definition)
-    for ids, expected in zip(
-        gpt2_tokenizer.encode_batch(samples), library.encode_batch(samples), strict=True
-    ):
-        assert ids.tolist() == expected.ids
-    assert streamed(gpt2_tokenizer, [story, None], 500).tolist() == library.encode(story).ids
 
 
 def test_bpe_learns_nothing_from_the_validation_part(story):

@@ -1,55 +1,75 @@
-"""Quicker ways to the ids that `tokenizers` gives: for bytes, characters and GPT-2's vocabulary."""
+"""Quicker ways to the ids that `tokenizers` gives: for bytes, characters and byte-level BPE."""
 
-import hashlib
 import json
 import sys
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
+import fastokens
 import numpy as np
 from numpy.typing import NDArray
 
 from steadygpt.data.tokens.tokenizer_spec import (
     END_OF_TEXT,
-    Spec,
     byte_symbols,
     is_by_character,
+    is_byte_level_with_marks,
     is_plain_byte_level,
-    merge_pairs,
 )
 from steadygpt.errors import UserError
 
 Encoder = Callable[[list[str]], list[NDArray[Any]]]  # from texts to the ids of each
 
-_GPT2_VOCABULARY_SHA256 = "a57a62dc1129bcacabd1fdaf6bba1ecdb18d0c62b8bf410d55f50ce76a9a278c"
+FEWEST_CHARS_FOR_FASTOKENS = 1 << 17  # `tokenizers` encodes fewer in the time that it takes to load
+# Where case is ignored, as in `WORDS_WITH_MARKS`, only `tokenizers` takes this for "'s".
+_LONG_S_CONTRACTION = "'ſ"
 _UNKNOWN = -1  # in the table of characters
 
 
-def fast_encoder(spec: Spec, plain: Encoder) -> Encoder:
-    """Return the quickest encoder that gives the same ids as `plain`, that of `tokenizers`."""
+def fast_encoder(definition: str, plain: Encoder) -> Encoder:
+    """Return the quickest encoder that gives the same ids as `plain`, that of `tokenizers`.
+
+    `definition` is the text of the `tokenizer.json`.
+    """
+    spec = json.loads(definition)
     vocab = spec["model"].get("vocab")
-    # The quick encoders cannot match added tokens. End-of-text alone is no obstacle, since the
-    # caller has already cut the text at each end-of-text.
+    # The tables cannot match added tokens. End-of-text alone is no obstacle, since the caller has
+    # already cut the text at each end-of-text.
     if [token["content"] for token in spec["added_tokens"]] != [END_OF_TEXT]:
         return plain
-    if is_plain_byte_level(spec):  # a BPE over bytes that splits words as GPT-2's does
-        has_every_byte = all(symbol in vocab for symbol in byte_symbols())
-        if has_every_byte and not spec["model"]["merges"]:
-            return _byte_encoder(vocab)
-        if _has_gpt2_vocabulary(spec):
-            from steadygpt.data.tokens.gpt2_encoder import gpt2_encoder
+    if is_by_character(spec):
+        return character_encoder(vocab)
+    # fastokens reads more kinds than these two, but only on these is it held against `tokenizers`.
+    is_known_bpe = is_plain_byte_level(spec) or is_byte_level_with_marks(spec)
+    if not is_known_bpe or not all(symbol in vocab for symbol in byte_symbols()):
+        return plain
+    if not spec["model"]["merges"]:
+        return _byte_encoder(vocab)
+    return _BpeEncoder(definition, plain)
 
-            return gpt2_encoder(vocab, plain)
-    return character_encoder(vocab) if is_by_character(spec) else plain
 
+class _BpeEncoder:
+    """Encodes a byte-level BPE with fastokens, from the first batch that is worth loading it."""
 
-def _has_gpt2_vocabulary(spec: Spec) -> bool:
-    """Tell by a hash whether the tokens, their ids and the merges are exactly GPT-2's.
+    def __init__(self, definition: str, plain: Encoder) -> None:
+        self._definition = definition
+        self._plain = plain
+        self._library: fastokens.Tokenizer | None = None
 
-    tiktoken merges by another rule, which is known to give the same ids only for that vocabulary.
-    """
-    vocabulary = json.dumps([sorted(spec["model"]["vocab"].items()), merge_pairs(spec)])
-    return hashlib.sha256(vocabulary.encode()).hexdigest() == _GPT2_VOCABULARY_SHA256
+    def __call__(self, texts: list[str]) -> list[NDArray[Any]]:
+        """Return the ids of each text."""
+        if any(_LONG_S_CONTRACTION in text for text in texts):
+            return self._plain(texts)
+        if self._library is None:
+            if sum(map(len, texts)) < FEWEST_CHARS_FOR_FASTOKENS:  # like a prompt
+                return self._plain(texts)
+            self._library = fastokens.Tokenizer.from_json_str(self._definition)
+            self._library.no_truncation()
+        id_bytes, offset_bytes = self._library.encode_batch_flat(texts)
+        ids = np.frombuffer(id_bytes, "<u4")  # of all texts, end to end
+        offsets = np.frombuffer(offset_bytes, "<u8").tolist()
+        return [ids[start:end] for start, end in pairwise(offsets)]
 
 
 def _byte_encoder(vocab: dict[str, int]) -> Encoder:

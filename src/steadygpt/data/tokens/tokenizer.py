@@ -231,7 +231,7 @@ class Tokenizer:
     @cached_property
     def _encoder(self) -> Encoder:
         """The quickest encoder that gives this tokenizer's ids. The library is the fallback."""
-        return fast_encoder(json.loads(self.definition), self._encode_with_library)
+        return fast_encoder(self.definition, self._encode_with_library)
 
     def _encode_with_library(self, texts: list[str]) -> list[Tokens]:
         """Encode texts in the way that works for every kind of tokenizer."""

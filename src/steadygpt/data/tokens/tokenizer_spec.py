@@ -39,15 +39,37 @@ def is_plain_byte_level(spec: Spec) -> bool:
     Its ids then follow from its vocabulary and merges alone, so that other code can compute them.
     """
     pre_tokenizer = spec.get("pre_tokenizer") or {}
-    model = spec["model"]
     return (
         pre_tokenizer.get("type") == "ByteLevel"
         and pre_tokenizer.get("use_regex", True)
         and not pre_tokenizer["add_prefix_space"]
-        and not spec.get("normalizer")
-        and "merges" in model
-        and not any(model.get(option) for option in _UNUSUAL_BPE_OPTIONS)
+        and _is_plain_bpe(spec)
     )
+
+
+def is_byte_level_with_marks(spec: Spec) -> bool:
+    """Tell whether the tokenizer is a BPE over bytes that splits words by `WORDS_WITH_MARKS`."""
+    words = {
+        "type": "Split",
+        "pattern": {"Regex": WORDS_WITH_MARKS},
+        "behavior": "Isolated",
+        "invert": False,
+    }
+    to_bytes = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": True,
+        "use_regex": False,
+    }
+    pre_tokenizer = {"type": "Sequence", "pretokenizers": [words, to_bytes]}
+    return spec.get("pre_tokenizer") == pre_tokenizer and _is_plain_bpe(spec)
+
+
+def _is_plain_bpe(spec: Spec) -> bool:
+    """Tell whether the model is a BPE with GPT-2's options, and nothing normalizes its text."""
+    model = spec["model"]
+    has_unusual_option = any(model.get(option) for option in _UNUSUAL_BPE_OPTIONS)
+    return "merges" in model and not has_unusual_option and not spec.get("normalizer")
 
 
 def merge_pairs(spec: Spec) -> list[str]:
