@@ -24,8 +24,13 @@ LEARNED = ("char", "bpe")  # the tokenizers that are made from the text itself
 OFFLINE_CHOICES = "These work offline: bytes, char, bpe, or the path of a tokenizer.json."
 
 MIN_BPE_VOCAB = 257  # every byte, and end-of-text
-BPE_SAMPLE_BYTES = 16 * 2**20
-_SAMPLE_PIECE_CHARS = 8192  # the sample is drawn in pieces of this length
+# The sample that a BPE is learned from grows with the vocabulary. For 8,192 tokens, four times as
+# much takes four times as long, and makes the tokens of prose or code only 0.1 to 0.3% longer.
+_SAMPLE_BYTES_PER_TOKEN = 512
+_LEAST_SAMPLE_BYTES = 2 * 2**20
+BPE_SAMPLE_BYTES = 16 * 2**20  # at most
+_SAMPLE_PIECE_CHARS = 1024  # many short pieces have more varied words than a few long ones
+_WHOLE_TEXT_PIECE_CHARS = 8192  # where no sample is drawn, longer pieces cut fewer words
 _LEAST_SHARE_OF_MARKS = 0.001  # of a text's characters, from which combining marks count
 _EMOJI_SELECTOR = "\ufe0f"
 
@@ -99,12 +104,12 @@ def character_tokenizer(texts: Iterable[str]) -> Tokenizer:
 
 
 def learn_bpe(texts: Iterable[str], total_bytes: int, vocab_size: int, seed: int) -> Tokenizer:
-    """Learn a byte-level BPE from a seeded sample of about `BPE_SAMPLE_BYTES` of the texts.
+    """Learn a byte-level BPE from a seeded sample of the texts, or from all of a short text.
 
     `total_bytes` is the size of all the texts, from which the share to sample follows.
     """
     library = byte_level_tokenizer(models.BPE())
-    sample = list(_sample(texts, BPE_SAMPLE_BYTES / total_bytes, seed))
+    sample = list(_sample(texts, bpe_sample_bytes(vocab_size) / total_bytes, seed))
     if _has_combining_marks(sample):  # GPT-2's way to split words would cut at each of them
         words = pre_tokenizers.Split(tokenizers.Regex(WORDS_WITH_MARKS), "isolated")
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -120,13 +125,20 @@ def learn_bpe(texts: Iterable[str], total_bytes: int, vocab_size: int, seed: int
     return Tokenizer(library.to_str())
 
 
+def bpe_sample_bytes(vocab_size: int) -> int:
+    """Return how much text a BPE of this size is learned from, if there is as much."""
+    wanted_bytes = max(_SAMPLE_BYTES_PER_TOKEN * vocab_size, _LEAST_SAMPLE_BYTES)
+    return min(wanted_bytes, BPE_SAMPLE_BYTES)
+
+
 def _sample(texts: Iterable[str], share: float, seed: int) -> Iterator[str]:
     """Yield pieces from all over the texts, each with the probability `share`."""
     generator = random.Random(seed)
+    piece_chars = _SAMPLE_PIECE_CHARS if share < 1 else _WHOLE_TEXT_PIECE_CHARS
     for text in texts:
-        for start in range(0, len(text), _SAMPLE_PIECE_CHARS):
+        for start in range(0, len(text), piece_chars):
             if generator.random() < share:
-                yield text[start : start + _SAMPLE_PIECE_CHARS]
+                yield text[start : start + piece_chars]
 
 
 def _has_combining_marks(sample: list[str]) -> bool:
