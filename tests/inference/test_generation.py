@@ -70,6 +70,16 @@ def test_sampling_draws_with_the_right_probabilities(options, expected):
     )
 
 
+@pytest.mark.parametrize("top_p", [0.3, 0.9, 0.999])
+def test_top_p_draws_as_if_it_had_sorted_the_whole_vocabulary(top_p):
+    logits = 3 * torch.randn(200, 1000, generator=torch.Generator().manual_seed(0))
+    quick, plain = (
+        Sampling(1, top_k, top_p).choose(logits, None, torch.Generator().manual_seed(0))
+        for top_k in (None, 1000)
+    )
+    assert torch.equal(quick, plain)
+
+
 def test_it_stops_at_end_of_text():
     assert reciting([*b"done", 256, *b"more"]).generate() == "done"
 

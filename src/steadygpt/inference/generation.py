@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from steadygpt.errors import UserError, require_at_least
 from steadygpt.model.cache_trial import cache_holds
 from steadygpt.model.family import FamilyNetwork
 from steadygpt.model.gpt import GPT
+from steadygpt.model.kernels import Linear, few_rows
 
 # Cached keys depend on their position, so a full window cannot slide by one for free. It drops its
 # older part and is read again: one pass for each quarter of a window, not for each token.
@@ -54,13 +57,28 @@ class Sampling:
             return torch.multinomial(logits.softmax(dim=1), 1, generator=generator)
 
         # Keep the `top_k` likeliest tokens, sorted from the likeliest down.
-        vocab_size = logits.size(1)
-        logits, candidate_ids = logits.topk(min(self.top_k or vocab_size, vocab_size))
-        probabilities = logits.softmax(dim=1)
+        if self.top_k is None:
+            probabilities, candidate_ids = self._likeliest_first(logits.softmax(dim=1))
+        else:
+            logits, candidate_ids = logits.topk(min(self.top_k, logits.size(1)))
+            probabilities = logits.softmax(dim=1)
         # Drop a token if the likelier tokens already add up to `top_p`.
         probability_before = probabilities.cumsum(dim=1) - probabilities
         probabilities[probability_before >= self.top_p] = 0
         return candidate_ids.gather(1, torch.multinomial(probabilities, 1, generator=generator))
+
+    def _likeliest_first(self, probabilities: Tensor) -> tuple[Tensor, Tensor]:
+        """Sort probabilities (batch, vocab) from the largest down, and return them with their ids.
+
+        Sorting is slow, so zeros stand in for the many tokens that `top_p` is sure to drop.
+        """
+        vocab_size = probabilities.size(1)
+        # All the tokens below this probability add up to less than 1 - top_p.
+        least_probability = (1 - self.top_p) / vocab_size
+        likely_count = int((probabilities >= least_probability).sum(dim=1).max())
+        likely_probabilities, likely_ids = probabilities.topk(likely_count)
+        padding = (0, vocab_size - likely_count)  # so that each row takes the same random draws
+        return F.pad(likely_probabilities, padding), F.pad(likely_ids, padding)
 
     def _penalize_repeats(self, logits: Tensor, earlier: Tensor) -> Tensor:
         """Lower the logit of each token that has occurred, as in CTRL (arXiv 1909.05858).
@@ -86,6 +104,7 @@ def continue_tokens(
     use_cache: bool = True,
     first_tokens: Sequence[int] = (),
     opening: Sequence[int] = (),
+    is_for_inference: bool = False,
 ) -> Iterator[list[int]]:
     """Yield the next token of each sample, again and again without end.
 
@@ -96,16 +115,22 @@ def continue_tokens(
         vocab_size: The tokenizer's. The network's ids from there up are padding, and never chosen.
         first_tokens: If there are any, the first new token is one of them.
         opening: The tokens at the prompt's start that stay when old ones are dropped, like a BOS.
+        is_for_inference: As in `LanguageModel`.
     """
     generator = torch.Generator()
     # `generator.seed()` picks a random seed, and torch takes none of more than 64 bits.
     generator.manual_seed(generator.seed() if seed is None else seed % 2**64)
     predictor = _Predictor(network, context_length, use_cache)
+    half_copies = few_rows.half_copies(_linear_weights(network)) if is_for_inference else {}
+    # Inference mode is quicker, but a tensor that a network keeps from it cannot be trained with.
+    quick_mode = torch.inference_mode if is_for_inference else nullcontext
     prompts = torch.atleast_2d(torch.tensor(prompt))
     # The window is what the network reads: the latest tokens, up to its context length.
     window = _shortened(prompts, context_length, len(opening)).repeat(samples, 1)  # (batch, time)
     while True:
-        logits = predictor.next_logits(window)[:, :vocab_size].float().cpu()
+        # Enter these for each token, since the caller's code runs between two tokens.
+        with few_rows.reading_from(half_copies), quick_mode():
+            logits = predictor.next_logits(window)[:, :vocab_size].float().cpu()
         if first_tokens:
             logits = _only_allowing(logits, first_tokens)
             first_tokens = ()
@@ -117,6 +142,10 @@ def continue_tokens(
             kept_length = max(1, int(context_length * KEPT_SHARE))
             window = _shortened(window, kept_length, len(opening))
             predictor.clear_cache()
+
+
+def _linear_weights(network: nn.Module) -> list[Tensor]:
+    return [layer.weight for layer in network.modules() if isinstance(layer, Linear)]
 
 
 def _shortened(tokens: Tensor, length: int, opening_length: int) -> Tensor:

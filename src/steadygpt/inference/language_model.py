@@ -48,6 +48,9 @@ class LanguageModel:
     tokenizer: Tokenizer
     context_length: int
     start_token: int  # what an empty prompt stands for
+    # Whether it is the built-in GPT, loaded from files and so not in the middle of training. Such a
+    # network generates in inference mode, and may spend memory on copies of its weights in 16 bits.
+    is_for_inference: bool = False
 
     def generate(self, prompt: str = "", max_new_tokens: int = 200, **options: Any) -> str:
         """Return what follows the prompt. The options are those of `stream`."""
@@ -162,6 +165,7 @@ class LanguageModel:
             samples,
             first_tokens=start.first_tokens,
             opening=opening if begins_with_opening else (),
+            is_for_inference=self.is_for_inference,
         )
         return self._decoded(islice(steps, max_new_tokens), texts)
 

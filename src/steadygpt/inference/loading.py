@@ -79,7 +79,13 @@ def build(
     # This moves the network, and refuses it unless it gives the logits saved with the model.
     require_itself(stored, network.to(device))
     context_length = context_length_of(stored, own_network)
-    return LanguageModel(network.eval(), stored.tokenizer, context_length, stored.start_token)
+    return LanguageModel(
+        network.eval(),
+        stored.tokenizer,
+        context_length,
+        stored.start_token,
+        is_for_inference=not (own_network or stored.family),
+    )
 
 
 def is_own(stored: StoredModel) -> TypeGuard[Checkpoint]:
