@@ -1,15 +1,14 @@
 """Pretrain a GPT on your own text with PyTorch Lightning. docs/python.md describes these names."""
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from steadygpt import seams
-from steadygpt.seams.shipped import refuse_deleted_public_name
 
 __version__ = "0.3.0"
 
 if TYPE_CHECKING:
-    from steadygpt.cli.dispatch import run
+    from steadygpt.cli.from_python import run
     from steadygpt.datamodule import TextDataModule
     from steadygpt.errors import UserError
     from steadygpt.inference.language_model import LanguageModel
@@ -42,7 +41,7 @@ _MODULE_OF_NAME = {
     "WeightAverage": "steadygpt.training.checkpoints.averaging",
     "guarantees": "steadygpt.training.guarantees",
     "load": "steadygpt.inference.loading",
-    "run": "steadygpt.cli.dispatch",
+    "run": "steadygpt.cli.from_python",
 }
 __all__ = [
     "GPT",
@@ -67,10 +66,14 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `steadygpt --help` does not wait for torch."""
-    if name not in _MODULE_OF_NAME:
-        refuse_deleted_public_name(name)  # explains a name whose add-on has been deleted
-        raise AttributeError(f"module 'steadygpt' has no attribute {name!r}")
-    return getattr(importlib.import_module(_MODULE_OF_NAME[name]), name)
+    if name in _MODULE_OF_NAME:
+        return getattr(importlib.import_module(_MODULE_OF_NAME[name]), name)
+    is_submodule = importlib.util.find_spec(f"{__name__}.{name}")  # `from ... import` asks us first
+    if not is_submodule:
+        from steadygpt.seams.shipped import refuse_deleted_public_name
+
+        refuse_deleted_public_name(name)
+    raise AttributeError(f"module 'steadygpt' has no attribute {name!r}")
 
 
 def _add_names_of_addons() -> None:

@@ -11,18 +11,17 @@ from steadygpt.training.building import build_data, build_module
 from steadygpt.training.checkpoints.description import Description
 from steadygpt.training.checkpoints.keeping import LastCheckpoint, TopK
 from steadygpt.training.logs.folder_guard import FolderGuard
+from steadygpt.training.logs.plan import PlanPrinter
 from steadygpt.training.logs.progress import Progress
 from steadygpt.training.logs.recorder import Recorder
 from steadygpt.training.logs.samples import TextSamples
 from steadygpt.training.logs.step_logger import StepLogger
-from steadygpt.training.logs.summary import PlanPrinter
 from steadygpt.training.logs.timekeeper import Timekeeper
 from steadygpt.training.network.network_checks import NetworkChecks
 from steadygpt.training.resume.optimizer_state import OptimizerState
 from steadygpt.training.resume.steps import Steps
 from steadygpt.training.run import Run
 from steadygpt.training.scores.latest_and_best import Scores
-from steadygpt.training.scores.monitor_check import MonitorCheck
 from steadygpt.training.stopping import CleanStop, ResumableEarlyStopping
 from steadygpt.training.trainer import explaining_refusals, trainer_options
 
@@ -127,7 +126,10 @@ def optional_callbacks(settings: Settings) -> list[Callback]:
     start = settings.start
     callbacks: list[Callback] = []
     # A metric that the user names may never be logged, so check for it early.
-    if {settings.checkpoint.monitor, settings.early_stopping.monitor} != {"val_loss"}:
+    monitors = {settings.checkpoint.monitor, settings.early_stopping.monitor}
+    if start.keeps_a_run and monitors != {"val_loss"}:
+        from steadygpt.training.scores.monitor_check import MonitorCheck
+
         callbacks.append(MonitorCheck())
     # Under fp16, the loss scaler skips each step whose gradients have overflowed.
     if start.may_scale_loss:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from steadygpt.data.card_text import describe_card
 from tests.helpers import PARTS, corpus_of, text_of, write_jsonl
 
 
@@ -127,7 +128,7 @@ def test_a_stated_test_set_leaves_the_named_one_out(suffix):
     write([f"{name}.{suffix}" for name in ("train", "val", "test", "../other")])
     corpus = corpus_of("in", test_path=f"other.{suffix}")
     assert files_in(corpus) == [[0], [1], [3]] and "left out" in corpus.card.warnings()[0]
-    assert "test only" in corpus.card.describe()
+    assert "test only" in describe_card(corpus.card)
 
 
 @pytest.mark.slow

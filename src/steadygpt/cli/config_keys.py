@@ -10,16 +10,8 @@ from steadygpt import seams
 from steadygpt.cli.config_files import Argument, ConfigFile, given_twice, place_of
 from steadygpt.cli.parsing import known_keys, short_errors
 from steadygpt.errors import UserError
-from steadygpt.seams.choosing import options_of_addons
 from steadygpt.seams.formats import MigratesFormats
-from steadygpt.seams.shipped import deleted_addon_of, is_idle_without_addon
 
-# `fit --print_config` writes these too, and any other command must still take that config.
-_UNSET_OPTIONS_OF_FIT = (
-    ("branch", "false"),
-    ("name", "null"),
-    *((name, "null") for name in options_of_addons()),
-)
 _SIZES_FROM_THE_DATA = ("model.vocab_size", "model.context_length")
 
 log = logging.getLogger(__name__)
@@ -56,12 +48,8 @@ class _ConfigCheck:
         self.known_keys = known_keys(parser)
         self.seen_keys: set[str] = set()
         self.keys_class_lacks: list[str] = []  # built-in settings that the user's class lacks
-        # The `config.yaml` of an earlier release's run may have settings that are gone (each maps
-        # to the reason), and values that were renamed (each key and old value maps to the new).
-        self.removed_settings: dict[str, str] = {}
-        self.renamed_values: dict[tuple[str, str], str] = {}
+        self.renamed_values: dict[tuple[str, str], str] = {}  # since an earlier release
         for addon in seams.addons_with(MigratesFormats):
-            self.removed_settings.update(addon.removed_settings)
             self.renamed_values.update(addon.renamed_values)
 
     def checked_text(self) -> str:
@@ -120,29 +108,18 @@ class _ConfigCheck:
         return False
 
     def _refuse_unless_ignorable(self, key: str, value: yaml.Node, place: str) -> None:
-        """Raise for a key that the parser does not know, except in the four harmless cases here."""
-        # A run's `config.yaml` lists the settings of an add-on that has been deleted since. They do
-        # no harm if they are idle: off, or at their defaults.
-        if deleted_addon_of(key):
-            if isinstance(value, yaml.MappingNode):  # a group, whose entries must each be idle
-                self._check_mapping(value, f"{key}.")
-                return
-            if is_idle_without_addon(key, yaml.safe_load(yaml.serialize(value))):
-                return
-        # `fit --print_config` writes `branch: false` and the like, which other commands lack.
-        if (key, value.value) in _UNSET_OPTIONS_OF_FIT:
+        """Raise for a key that the parser does not know, unless it does no harm."""
+        from steadygpt.cli.left_over_keys import is_left_over
+        from steadygpt.cli.parse_errors import no_such_setting
+        from steadygpt.seams.shipped import deleted_addon_of
+
+        if deleted_addon_of(key) and isinstance(value, yaml.MappingNode):
+            self._check_mapping(value, f"{key}.")  # a group, whose entries must each be harmless
             return
-        # A setting of an earlier release is worth a warning only if it has a value.
-        if key in self.removed_settings:
-            if not value.tag.endswith(":null"):
-                reason = self.removed_settings[key]
-                log.warning("%s: %s has no effect, since %s.", place, key, reason)
+        if is_left_over(key, value, place):
             return
-        # The user's class lacks a built-in setting. `checked_text` warns of all such keys at once.
         # `model.vocab_size` and `model.context_length` stay errors: only the data may set those.
         if key in self.builtin_keys and key not in _SIZES_FROM_THE_DATA:
-            self.keys_class_lacks.append(key)
+            self.keys_class_lacks.append(key)  # `checked_text` warns of them all at once
             return
-        from steadygpt.cli.parse_errors import no_such_setting
-
         raise UserError(f"{place}: {no_such_setting(key, self.known_keys, self.parser.prog)}")

@@ -16,8 +16,9 @@ from steadygpt.model.family import Family
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.settings import NETWORK_SETTINGS, Change
 from steadygpt.seams.choosing import ChoosesBaseModel
-from steadygpt.seams.models import NotesBase, StoredModel
+from steadygpt.seams.models import NotesBase
 from steadygpt.seams.networks import AddsAdapters
+from steadygpt.seams.stored_model import StoredModel
 
 log = logging.getLogger(__name__)
 

@@ -1,13 +1,13 @@
-"""The device, the precision and the processes that a command's settings mean."""
+"""The device and the precision that a command's settings mean."""
 
 import torch
 from jsonargparse import Namespace
 
 from steadygpt.cli.request import Request
 from steadygpt.support import ranks
-from steadygpt.support.devices import gpu_count, limit_kernel_caches
+from steadygpt.support.devices import limit_kernel_caches
 from steadygpt.training.devices.hardware import choose_accelerator, choose_precision, device_here
-from steadygpt.training.trainer import CPU_PROCESSES, SHARDED, asks_for_several
+from steadygpt.training.trainer import SHARDED, asks_for_several
 
 
 def settle_device(config: Namespace, command: str) -> torch.device | None:
@@ -49,40 +49,3 @@ def _may_use_bf16_on_cpu(request: Request) -> bool:
     if request.checkpoint:  # a run that began in fp32 goes on in it
         return request.checkpoint.extras.get("precision") == "bf16-mixed"
     return True
-
-
-def processes_of(
-    config: Namespace, device: torch.device | None, auto_devices: int | None = None
-) -> int:
-    """Count the job's processes, on all its machines.
-
-    `auto_devices` is what `trainer.devices: auto` stands for on hardware that is only planned for.
-    """
-    launch = ranks.outside_launch()  # by torchrun or SLURM
-    if launch:
-        return launch.per_machine * launch.machines
-    return devices_per_node(config, device, auto_devices) * config.trainer.num_nodes
-
-
-def devices_per_node(
-    config: Namespace, device: torch.device | None, auto_devices: int | None = None
-) -> int:
-    """Count the processes on each machine that `trainer.devices` asks for.
-
-    `auto` means `auto_devices` if that is given, or else what this machine has.
-    """
-    devices = config.trainer.devices
-    if str(devices) in ("auto", "-1"):
-        return auto_devices or _devices_here(device, config.trainer.strategy)
-    if isinstance(devices, str) and "," in devices:  # a list of indices, like "0,2"
-        devices = devices.strip(",").split(",")
-    return len(devices) if isinstance(devices, list) else int(devices)
-
-
-def _devices_here(device: torch.device | None, strategy: object) -> int:
-    """Count the processes that `trainer.devices: auto` starts on this machine."""
-    if not device:  # the chosen accelerator is not on this machine
-        return 1
-    if device.type == "cpu":  # one process uses all cores, unless a strategy asks for several
-        return 1 if strategy == "auto" else CPU_PROCESSES
-    return gpu_count()

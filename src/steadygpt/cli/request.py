@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import yaml
@@ -25,9 +25,8 @@ from steadygpt.cli.setting_checks import leaves_lr_to_us
 from steadygpt.cli.stated import stated_keys
 from steadygpt.data.tokens.vocabularies import LEARNED
 from steadygpt.errors import UserError
-from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.saved_settings import MODULES_OF_ADDONS, NOT_SAVED
+from steadygpt.runs.saved_settings import NOT_SAVED, is_module_of_addon
 from steadygpt.runs.settings import flatten
 from steadygpt.seams.choosing import ChoosesSettings
 from steadygpt.support import display, ranks
@@ -36,6 +35,9 @@ from steadygpt.support.places import Place, scrubbed
 from steadygpt.support.startup import quieten_lightning
 from steadygpt.training.overrides import overridden
 from steadygpt.training.resume.seeding import run_seed
+
+if TYPE_CHECKING:
+    from steadygpt.runs.checkpoint import Checkpoint
 
 TEXT_KEYS = ("data.path", "data.val_path", "data.test_path")
 _TOKENIZER_HINT = (
@@ -61,7 +63,7 @@ class Request:
     gpt_class: Any  # the subclass of `GPT` that `model.network` names, if it names one
     parser: ArgumentParser
     config: Namespace = field(default_factory=Namespace)
-    checkpoint: Checkpoint | None = None  # the one that is resumed or scored
+    checkpoint: "Checkpoint | None" = None  # the one that is resumed or scored
     is_branch: bool = False
     assumed_hardware: AssumedHardware | None = None
 
@@ -169,7 +171,7 @@ def read_request(command: str, typed: list[str], description: str = "") -> Reque
         # If the checkpoint was trained with an add-on's module class, start over with that class,
         # since the parser must know the class's own settings.
         saved_module = request.saved_settings.get("model", {}).get("class_path")
-        if saved_module in MODULES_OF_ADDONS and not request.config.model.class_path:
+        if is_module_of_addon(saved_module) and not request.config.model.class_path:
             return read_request(command, [f"--model={saved_module}", *typed], description)
         if request.checkpoint:
             from steadygpt.cli.from_checkpoint import saved_config

@@ -20,10 +20,10 @@ from steadygpt.seams.choosing import ChoosesSettings
 from steadygpt.seams.fields import groups_of_addons
 from steadygpt.settings import GROUPS, Settings
 from steadygpt.training.start import Start
-from steadygpt.training.trainer import as_list, check_strategy, max_seconds, starts_processes
+from steadygpt.training.trainer import as_list, check_strategy, max_seconds
 
 if TYPE_CHECKING:
-    from steadygpt.seams.models import StoredModel
+    from steadygpt.seams.stored_model import StoredModel
 
 SCORING = ("validate", "test", "predict")
 
@@ -33,8 +33,11 @@ def resolve(request: Request, may_launch: bool = True) -> Settings:
 
     Without `may_launch`, a job that would start other processes raises `NeedsOwnProcess`.
     """
-    if not may_launch and starts_processes(request.config.trainer.as_dict()):
-        raise NeedsOwnProcess
+    if not may_launch:
+        from steadygpt.cli.processes import starts_processes
+
+        if starts_processes(request.config.trainer.as_dict()):
+            raise NeedsOwnProcess
     seed_run(request)
     start = settle(request)
     return instantiate(request, start)

@@ -9,7 +9,7 @@ from jsonargparse import Namespace
 from steadygpt.cli.config_files import Argument
 from steadygpt.cli.stated import stated_value
 from steadygpt.optim import Schedule
-from steadygpt.runs.saved_settings import MODULES_OF_ADDONS
+from steadygpt.runs.saved_settings import is_module_of_addon
 from steadygpt.runs.settings import flatten
 from steadygpt.settings import RULES, ModelSettings
 from steadygpt.support.importing import import_class
@@ -45,7 +45,8 @@ def refuse_mistakes(
     # These two depend on the text, which is not read yet, so 1 is a placeholder.
     model = vars(config.model) | {"vocab_size": 1, "context_length": 1}
     names = [field.name for field in fields(ModelSettings)]
-    is_our_module = config.model.class_path in (None, *MODULES_OF_ADDONS)
+    class_path = config.model.class_path
+    is_our_module = class_path is None or is_module_of_addon(class_path)
     has_all_settings = all(name in model for name in names)
     if not (is_our_module and has_all_settings):
         return  # such a module may use its settings in another way, so it must check them itself

@@ -4,12 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from steadygpt.seams.shipped_examples import EXAMPLE_FORMAT
-from steadygpt.support import display
-from steadygpt.support.display import counted, row
 
 MOST_LOST = 0.8  # a tokenizer that loses a larger share of the text is refused
 OVERLAP_WARNING = 0.05  # of the validation text. If training has more of it, the card warns
-_LABELS = {"train": "Training", "val": "Validation", "test": "Test"}
 
 
 @dataclass
@@ -35,15 +32,6 @@ class Amount:
     def lose(self, size_bytes: int) -> None:
         """Add to `lost_bytes`, the text that the tokenizer cannot give back. Cap it at `bytes`."""
         self.lost_bytes = min(self.lost_bytes + size_bytes, self.bytes)
-
-    def describe(self) -> str:
-        """Return its sizes in a line. A second counts any chats and their tokens in the loss."""
-        tokens = counted(self.tokens, "token")
-        line = f"{tokens}, {display.size(self.bytes)}, {counted(self.documents, 'document')}"
-        if not self.has_examples:
-            return line
-        examples = counted(self.chats, "pair" if self.pairs else "chat")
-        return f"{line}\n{examples}, with {counted(self.scored_tokens, 'scored token')}"
 
 
 @dataclass
@@ -83,24 +71,6 @@ class SourceCard:
     def has_cut_examples(self) -> bool:
         """Whether any example, like a chat, was cut short because it is longer than the context."""
         return bool(self.cut_chats)
-
-    @property
-    def use(self) -> str:
-        """What the source is used for, in words."""
-        if self.is_for_training:
-            return f"{self.share:.0%} of training"
-        return "test only" if self.test_only else "validation only"
-
-    def describe(self) -> str:
-        """Return a line on the source, and lines on the files opened and on what was left out."""
-        lines = [f"{self.name}: {counted(self.files, 'file')}, {self.use}, split: {self.split}"]
-        for kind, count in self.opened_files.items():  # files that an add-on has read, like PDFs
-            lines.append(f"opened {counted(count, 'file')}: {kind}")
-        for reason, count in self.skipped_files.items():
-            lines.append(f"skipped {counted(count, 'file')}: {reason}")
-        for reason, count in self.dropped_documents.items():
-            lines.append(f"dropped {counted(count, 'document')}: {reason}")
-        return "\n".join(lines)
 
 
 @dataclass
@@ -144,36 +114,6 @@ class DataCard:
         total_bytes = sum(amount.bytes for amount in self.parts.values())
         return lost_bytes / max(1, total_bytes)
 
-    @property
-    def libraries(self) -> dict[str, str]:
-        """The version of each library that has read a file, like a PDF, by its name."""
-        versions: dict[str, str] = {}
-        for source in self.sources:
-            versions |= source.libraries
-        return versions
-
-    def upgrades_since(self, earlier: "DataCard") -> str | None:
-        """Return a message that blames upgraded libraries for a changed text, and says what to do.
-
-        `earlier` is the card of the run that is resumed. Return None if each library that read its
-        files, like a PDF reader, still has the same version.
-        """
-        new_versions = self.libraries
-        old_versions = earlier.libraries
-        changed = [
-            name
-            for name in old_versions
-            if name in new_versions and new_versions[name] != old_versions[name]
-        ]
-        if not changed:
-            return None
-        installed = " or ".join(f"{name} {new_versions[name]}" for name in changed)
-        pins = " ".join(f"{name}=={old_versions[name]}" for name in changed)
-        return (
-            f"Unless its files or settings have changed, {installed} reads them differently from "
-            f"the version that the run began with. To go back to that, run: pip install {pins}"
-        )
-
     def warnings(self) -> list[str]:
         """Return the sources' notes, and a sentence for each fault of the whole corpus."""
         warnings = []
@@ -191,22 +131,6 @@ class DataCard:
                 "training chat asks."
             )
         return warnings
-
-    def describe(self) -> str:
-        """Return the card as the rows that `prepare` prints."""
-        rows = [row("Source", source.describe()) for source in self.sources]
-        for part, label in _LABELS.items():
-            if self.parts[part].tokens:
-                rows.append(row(label, self.parts[part].describe()))
-
-        vocabulary = f"{self.vocab_size:,} tokens, {self.bytes_per_token:.2f} bytes per token"
-        rows.append(row("Vocabulary", vocabulary))
-
-        overlap = f"{self.val_overlap:.1%} of the validation text is also in the training text"
-        if self.val_answer_overlap is not None:
-            overlap += f"\n{self.val_answer_overlap:.1%} of its answers are also training answers"
-        rows.append(row("Overlap", overlap))
-        return "\n".join(rows)
 
 
 def _with_amounts(stored: dict[str, Any]) -> dict[str, Any]:

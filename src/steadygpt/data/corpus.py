@@ -21,11 +21,11 @@ from steadygpt.data.settings import PARTS, Part
 from steadygpt.data.tokens.token_file import Segment, TokenChain, TokenFile
 from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
 from steadygpt.seams import examples
-from steadygpt.seams.examples import ExampleKind, ExampleWindows
 from steadygpt.support.files import CACHE_VERSION
 
 if TYPE_CHECKING:
     from steadygpt.data.reading.token_source import TokenSource
+    from steadygpt.seams.example_kinds import ExampleKind, ExampleWindows
 
 MANIFEST = "manifest.json"
 # Up to this size a file is hashed at each use. A larger one is hashed when its time has changed.
@@ -50,8 +50,8 @@ class Corpus:
     # Which tokens are scored, for each source with examples.
     masks: dict[Part, dict[int, TokenChain]] = field(default_factory=dict)
     file_ids: str = ""  # of the files in its folders, by which a resumed run finds them again
-    find_kind: Callable[[], ExampleKind] = examples.example_kind  # as its reader has it
-    _windows: dict[tuple[Part, int], ExampleWindows] = field(default_factory=dict)
+    find_kind: "Callable[[], ExampleKind]" = examples.example_kind  # as its reader has it
+    _windows: "dict[tuple[Part, int], ExampleWindows]" = field(default_factory=dict)
     _byte_scales: dict[Part, float] = field(default_factory=dict)
 
     def file(self, name: str) -> Path:
@@ -111,11 +111,11 @@ class Corpus:
         return masks
 
     @property
-    def example_kind(self) -> ExampleKind | None:
+    def example_kind(self) -> "ExampleKind | None":
         """The kind of its examples, or None if it is all plain text."""
         return self.find_kind() if self.card.has_examples else None
 
-    def example_windows(self, part: Part, length: int) -> ExampleWindows | None:
+    def example_windows(self, part: Part, length: int) -> "ExampleWindows | None":
         """Return a part as model inputs of `length` tokens, one for each example, like a chat.
 
         Return None if the corpus is all plain text. A layout is made once, and then kept.

@@ -15,7 +15,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from steadygpt.data import cache
 from steadygpt.data.card import Amount
@@ -36,8 +36,11 @@ from steadygpt.data.tokens.streaming import encode_stream
 from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
 from steadygpt.errors import UserError
 from steadygpt.seams.datasets import Dataset, dataset_named
-from steadygpt.seams.examples import ExampleKind, example_kind
+from steadygpt.seams.examples import example_kind
 from steadygpt.support.display import counted
+
+if TYPE_CHECKING:
+    from steadygpt.seams.example_kinds import ExampleKind
 
 # Of the sources that are text, by their place among all: the spool of each part's own files.
 Spools = dict[int, dict[Part, Spool]]
@@ -169,7 +172,7 @@ class Reader:
         """
         return encode_stream(tokenizer, pieces, amount.lose)
 
-    def example_kind(self) -> ExampleKind:
+    def example_kind(self) -> "ExampleKind":
         """Return the kind that encodes and batches the rows which are examples."""
         return example_kind()
 

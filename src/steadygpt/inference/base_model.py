@@ -6,16 +6,19 @@ since a chat template can add some.
 
 import hashlib
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.family import FamilyNetwork
-from steadygpt.seams.models import StoredModel
+
+if TYPE_CHECKING:
+    from steadygpt.seams.stored_model import StoredModel
 
 
-def starting_weights(base: StoredModel, shape: Architecture) -> dict[str, Tensor]:
+def starting_weights(base: "StoredModel", shape: Architecture) -> dict[str, Tensor]:
     """Return the weights of `base`, the GPT to fine-tune, grown to `shape.vocab_size` tokens."""
     weights = dict(base.weights)
     # These are the weights with a row for each token. `&` keeps those that the base has.
@@ -24,7 +27,7 @@ def starting_weights(base: StoredModel, shape: Architecture) -> dict[str, Tensor
     return weights
 
 
-def starting_weights_for(network: FamilyNetwork, base: StoredModel) -> dict[str, Tensor]:
+def starting_weights_for(network: FamilyNetwork, base: "StoredModel") -> dict[str, Tensor]:
     """Do as `starting_weights` does, for a `network` of another architecture than our GPT.
 
     Its weights have other names, so those with a row for each token are found by their size.
@@ -37,7 +40,7 @@ def starting_weights_for(network: FamilyNetwork, base: StoredModel) -> dict[str,
     return weights
 
 
-def _with_new_rows(weight: Tensor, vocab_size: int, base: StoredModel) -> Tensor:
+def _with_new_rows(weight: Tensor, vocab_size: int, base: "StoredModel") -> Tensor:
     """Extend a weight (vocab, ...) to `vocab_size` rows, for the tokens of a chat template.
 
     A new row starts as the mean of the old ones, which disturbs the model least. The last new token

@@ -19,7 +19,8 @@ from steadygpt.inference.language_model import LanguageModel
 from steadygpt.model.family import Shape
 from steadygpt.runs.checkpoint import Checkpoint, read_best
 from steadygpt.runs.locating import fetched
-from steadygpt.seams.models import OpensModels, StoredModel
+from steadygpt.seams.models import OpensModels
+from steadygpt.seams.stored_model import StoredModel
 from steadygpt.support.devices import choose_device
 from steadygpt.support.places import Place
 

@@ -1,20 +1,17 @@
-"""A run's checkpoints: what one holds, and reading it without running any code.
+"""Stored checkpoints: what one holds, and choosing among a run's.
 
 A *stock* network is one that steadygpt builds with no class of the user's. A *changed* GPT is a
 subclass, or has other parts.
 """
 
-import pickle
 import re
 import shutil
-import zipfile
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
@@ -25,9 +22,16 @@ from steadygpt.model.architecture import Architecture
 from steadygpt.model.family import Family, Shape, not_a_gpt
 from steadygpt.model.gpt import GPT
 from steadygpt.model.probe import Probe
+from steadygpt.runs.checkpoint_file import (
+    FORMAT_VERSION,
+    OUR_KEY,
+    TOP_K_STATE,
+    DamagedCheckpoint,
+    load_contents,
+)
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.layout import SET_ASIDE, SHARDS, step_in_name
-from steadygpt.runs.record import read_record, refuse_newer_format
+from steadygpt.runs.record import read_record
 from steadygpt.runs.shards import whole
 from steadygpt.seams.formats import MigratesFormats
 from steadygpt.seams.networks import AddsAdapters
@@ -35,16 +39,6 @@ from steadygpt.support import display
 
 if TYPE_CHECKING:
     from steadygpt.runs.extras import Extras
-
-FORMAT_VERSION = 4
-OUR_KEY = "steadygpt"  # what we add to Lightning's checkpoint lies under this one key
-# The keys of two callbacks' states, under `callbacks`.
-TOP_K_STATE = "top_k"
-EARLY_STOPPING_STATE = "early_stopping"
-
-
-class DamagedCheckpoint(UserError):
-    """A checkpoint's file, or its shards, cannot be read whole."""
 
 
 @dataclass
@@ -249,10 +243,7 @@ class Checkpoint:
 
 
 def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
-    """Read a checkpoint. If it is damaged, the refusal names the newest good one beside it.
-
-    Tensors are mapped, not read. `verify` checks every byte against the file's own CRCs.
-    """
+    """Read a checkpoint. If it is damaged, the refusal names the newest good one beside it."""
     try:
         return read_without_advice(path, verify)
     except DamagedCheckpoint as error:
@@ -266,31 +257,8 @@ def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
 
 
 def read_without_advice(path: Path, verify: bool) -> Checkpoint:
-    """Read a checkpoint, or refuse one that is missing, damaged or unsafe to load.
-
-    Unlike `read_checkpoint`, this does not search the run for a good checkpoint to suggest in the
-    refusal, which is slow. `verify` checks every byte against the file's own CRCs.
-    """
-    name = display.short(path)
-    if not path.is_file():
-        raise UserError(f"There is no checkpoint at {name}. Check the path, or the run's name.")
-    try:
-        with zipfile.ZipFile(path) as archive:  # torch itself does not check the CRCs
-            if verify and archive.testzip() is not None:
-                raise zipfile.BadZipFile
-        contents = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except PermissionError:
-        raise UserError(f"{name} may not be read. Change its permissions.") from None
-    except pickle.UnpicklingError:
-        raise UserError(
-            f"{name} holds more than weights and plain values. Loading it could run code, "
-            "so it was not loaded. Use a checkpoint that steadygpt wrote."
-        ) from None
-    except Exception:  # damage surfaces as almost any error
-        raise DamagedCheckpoint(f"{name} is damaged, or is not a checkpoint.") from None
-    if not isinstance(contents, dict) or not isinstance(contents.get(OUR_KEY), dict):
-        raise UserError(f"{name} is not a steadygpt checkpoint. Use one that fit wrote.")
-    refuse_newer_format(contents[OUR_KEY].get("format_version"), FORMAT_VERSION, name)
+    """Read a checkpoint, and if it is damaged, spare the slow search for a good one."""
+    contents = load_contents(path, verify)
     return _with_any_shards(Checkpoint(path, contents), verify)
 
 

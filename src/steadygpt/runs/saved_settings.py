@@ -4,12 +4,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from steadygpt import seams
 from steadygpt.errors import UserError
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.settings import flatten
 from steadygpt.seams.choosing import options_of_addons
-from steadygpt.seams.shipped import SHIPPED
 from steadygpt.support import display
 from steadygpt.support.places import REMOVED, Place, scrubbed
 
@@ -51,23 +49,13 @@ NOT_SAVED = (
 )
 
 
-def _modules_of_addons() -> tuple[str, ...]:
-    """Return the class paths of the add-ons' LightningModules, which a checkpoint may name safely.
+def is_module_of_addon(class_path: object) -> bool:
+    """Tell whether this names an add-on's LightningModule, which a checkpoint may do safely."""
+    if not str(class_path).startswith("steadygpt."):
+        return False
+    from steadygpt.seams.shipped import modules_of_addons
 
-    They are recognized by a name that ends in "Module", so nothing is imported. A deleted add-on's
-    modules are listed too, since importing one gives an error that names the missing add-on.
-    """
-    names: list[str] = []
-    for addon in seams.working().values():
-        names += addon.public_names
-    for entry in SHIPPED.values():  # every add-on that comes with steadygpt, even if deleted
-        names += entry.public_names
-    modules = {name for name in names if name.endswith("Module") and "DataModule" not in name}
-    return tuple(f"steadygpt.{name}" for name in sorted(modules))
-
-
-# A checkpoint is trusted to name one of these as its `model.class_path`.
-MODULES_OF_ADDONS = _modules_of_addons()
+    return class_path in modules_of_addons()
 
 
 def without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
@@ -136,5 +124,5 @@ def is_harmless(value: Any) -> bool:
     if isinstance(value, str):
         # A word like "auto" is safe, unless a file has that name: the file could name a class.
         is_word = bool(re.fullmatch("[a-z0-9_]+", value)) and not Path(value).is_file()
-        return is_word or value in (REMOVED, *MODULES_OF_ADDONS)
+        return is_word or value == REMOVED or is_module_of_addon(value)
     return value is None or isinstance(value, int | float)

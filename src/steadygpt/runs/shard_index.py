@@ -13,7 +13,8 @@ from typing import Any
 
 from torch import Tensor
 
-from steadygpt.runs.checkpoint import Checkpoint, DamagedCheckpoint
+from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.runs.checkpoint_file import DamagedCheckpoint
 from steadygpt.runs.layout import SHARDS
 from steadygpt.runs.shards import StoredTensor
 from steadygpt.seams.storage import storage_for

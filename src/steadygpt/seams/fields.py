@@ -6,7 +6,6 @@ from functools import wraps
 from typing import Any, TypeVar
 
 from steadygpt import seams
-from steadygpt.seams.shipped import without_deleted_settings
 
 Group = TypeVar("Group", bound=type)
 
@@ -53,9 +52,12 @@ def _accepting_deleted_fields(settings_class: Any, group: str) -> Any:
         """Drop a deleted add-on's fields that are off, refuse any that is on, and initialize."""
         unknown_names = values.keys() - settings_class.__dataclass_fields__
         unknown = {name: values.pop(name) for name in unknown_names}
-        # A name that belongs to no add-on, like a typo, is passed on for the dataclass to refuse.
-        still_unknown = without_deleted_settings(JOINED_GROUPS[group], unknown)
-        dataclass_init(self, **values, **still_unknown)
+        if unknown:
+            from steadygpt.seams.shipped import without_deleted_settings
+
+            # A name of no add-on, like a typo, is passed on for the dataclass to refuse.
+            values |= without_deleted_settings(JOINED_GROUPS[group], unknown)
+        dataclass_init(self, **values)
 
     settings_class.__init__ = init
     return settings_class

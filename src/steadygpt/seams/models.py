@@ -1,76 +1,13 @@
 """The seams of models: opening one that is no run of ours, and scoring one on tasks."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
-
     from steadygpt.data.tokens.tokenizer import Tokenizer
     from steadygpt.inference.language_model import LanguageModel
-    from steadygpt.model.architecture import Architecture
     from steadygpt.model.family import Family, FamilyNetwork
-    from steadygpt.model.probe import Probe
-
-
-class StoredModel(Protocol):
-    """A model that is opened and not yet built: a run's checkpoint, or one from an add-on.
-
-    Opening is cheap. The weights and the tokenizer may be read, or fetched, at their first use.
-    """
-
-    @property
-    def name(self) -> str:
-        """What a message calls it."""
-
-    @property
-    def path(self) -> Path:
-        """Its file or folder. For a model that is known by a name alone, nothing is there."""
-
-    @property
-    def has_tokenizer(self) -> bool:
-        """Whether `tokenizer` can be asked for."""
-
-    @property
-    def tokenizer(self) -> "Tokenizer":
-        """Its tokenizer, with the special tokens and the chat template that it expects."""
-
-    @property
-    def start_token(self) -> int:
-        """The token that an empty prompt stands for."""
-
-    @property
-    def probe(self) -> "Probe | None":
-        """The logits that a network must give to be this model, if any are known."""
-
-    @property
-    def context_length(self) -> int:
-        """The most tokens that it reads at once."""
-
-    def build_network(self) -> "nn.Module":
-        """Build it on the CPU, as any module from tokens (batch, time) to their logits."""
-
-    # Generating and scoring need only the members above. These are for fine-tuning and exporting.
-
-    @property
-    def family(self) -> "Family | None":
-        """The type and sizes of a model like Gemma, which our GPT cannot compute. Otherwise None.
-
-        For such a model, `architecture` and `base_architecture` raise a `UserError`.
-        """
-
-    @property
-    def architecture(self) -> "Architecture":
-        """The shape of the built-in GPT that computes it."""
-
-    @property
-    def base_architecture(self) -> "Architecture":
-        """The shape that its GPT was built with. Unlike `architecture`, a subclass has one too."""
-
-    @property
-    def weights(self) -> "dict[str, Tensor]":
-        """Its weights, by the names of the network's `state_dict`."""
+    from steadygpt.seams.stored_model import StoredModel
 
 
 class Meaning(NamedTuple):
@@ -86,7 +23,7 @@ class OpensModels(Protocol):
     def knows_model(self, name: str) -> bool:
         """Tell whether the add-on can open this path or hub name. Nothing is fetched."""
 
-    def open_model(self, name: str) -> StoredModel:
+    def open_model(self, name: str) -> "StoredModel":
         """Open a model that it knows, or refuse it with a `UserError`."""
 
     def open_tokenizer(self, name: str) -> "Tokenizer | None":
@@ -99,7 +36,7 @@ class OpensModels(Protocol):
 class NotesBase(Protocol):
     """For an add-on that needs to know something of a fine-tune's base, which may be gone later."""
 
-    def notes_on_base(self, base: StoredModel) -> dict[str, Any]:
+    def notes_on_base(self, base: "StoredModel") -> dict[str, Any]:
         """Return what a fine-tune is to store of its base, in the checkpoint's `request`."""
 
 
@@ -113,7 +50,7 @@ class BuildsFamilies(Protocol):
 class ScoresTasks(Protocol):
     """For the add-on behind `evaluate --tasks`. `options` are that command's flags for tasks."""
 
-    def check_for_tasks(self, model: StoredModel, name: str, options: Mapping[str, Any]) -> None:
+    def check_for_tasks(self, model: "StoredModel", name: str, options: Mapping[str, Any]) -> None:
         """Refuse a model that the options do not suit, before any model is scored."""
 
     def score_tasks(

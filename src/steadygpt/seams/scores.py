@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from steadygpt.data.reading.documents import Pieces
     from steadygpt.data.settings import Part
     from steadygpt.inference.language_model import LanguageModel
-    from steadygpt.seams.models import StoredModel
+    from steadygpt.seams.stored_model import StoredModel
     from steadygpt.training.run import Run
 
 Scores = dict[str, Any]  # one model's, as `evaluate --json` prints them

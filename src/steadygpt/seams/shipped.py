@@ -182,3 +182,18 @@ def without_deleted_settings(group: str, values: Mapping[str, Any]) -> dict[str,
         elif not is_idle_without_addon(key, value):
             raise seams.refusal(deleted_addon, key)
     return remaining
+
+
+def modules_of_addons() -> tuple[str, ...]:
+    """Return the class paths of the add-ons' LightningModules.
+
+    They are recognized by a name that ends in "Module", so nothing is imported. A deleted add-on's
+    modules are listed too, since importing one gives an error that names the missing add-on.
+    """
+    names: list[str] = []
+    for addon in seams.working().values():
+        names += addon.public_names
+    for entry in SHIPPED.values():  # every add-on that comes with steadygpt, even if deleted
+        names += entry.public_names
+    modules = {name for name in names if name.endswith("Module") and "DataModule" not in name}
+    return tuple(f"steadygpt.{name}" for name in sorted(modules))

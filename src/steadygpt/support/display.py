@@ -9,11 +9,12 @@ import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NewType
-
-from tqdm import tqdm
+from typing import TYPE_CHECKING, Any, NewType
 
 from steadygpt.support.places import Place
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 # Everything that a terminal would act on, other than a tab or a line feed.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -204,6 +205,14 @@ def brief(count: float) -> str:
 
 def progress(label: str, total: int | None, unit: str = "B") -> "tqdm[Any]":
     """Return a progress bar that shows only on a terminal, and only after a second."""
+    from tqdm import tqdm  # a slow import, which `--help` can do without
+
     return tqdm(
         desc=label, total=total, unit=unit, unit_scale=True, delay=1, disable=None, leave=False
     )
+
+
+def print_rows(rows: Iterable[tuple[str, str]]) -> None:
+    """Print each label with its text."""
+    for label, text in rows:
+        print(row(label, text))

@@ -4,13 +4,16 @@ import errno
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from steadygpt.errors import UserError
-from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.folder import RunFolder
 from steadygpt.support.held_folders import FolderMoved, require_in_place
+
+if TYPE_CHECKING:
+    from steadygpt.runs.checkpoint import Checkpoint
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
 
@@ -21,7 +24,9 @@ def is_disk_error(error: BaseException | None) -> bool:
 
 
 @contextmanager
-def explaining_failures(run: RunFolder | None, loaded: Checkpoint | None = None) -> Iterator[None]:
+def explaining_failures(
+    run: RunFolder | None, loaded: "Checkpoint | None" = None
+) -> Iterator[None]:
     """Turn the block's known failures into messages for the user. Any other error passes through.
 
     `run` is the run's folder, if one is open. If it has been moved or deleted by the block's end,

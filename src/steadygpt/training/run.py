@@ -26,7 +26,8 @@ from steadygpt.training.checkpoints.keeping import LastCheckpoint
 from steadygpt.training.checkpoints.saving import store_of
 from steadygpt.training.distributed.launching import joined, require_agreement
 from steadygpt.training.failures import explaining_failures
-from steadygpt.training.logs import summary
+from steadygpt.training.logs.closing import print_interruption, print_summary
+from steadygpt.training.logs.plan import PlanPrinter
 from steadygpt.training.logs.recorder import Recorder, record_giving_up
 from steadygpt.training.logs.samples import TextSamples
 from steadygpt.training.logs.tensorboard import date_event_files_before_now, keep_loggers_inside
@@ -237,14 +238,14 @@ class Run:
                 callbacks_of(trainer).append(Recorder())
             recorder = require(trainer, Recorder)
             recorder.overridden = self.start.overridden
-            plan_printer = self.callback(summary.PlanPrinter)
+            plan_printer = self.callback(PlanPrinter)
             if plan_printer:
                 plan_printer.run = self
             try:
                 yield
                 self._conclude(folder)
             except Interrupted as interruption:
-                summary.print_interruption(self, folder, interruption)
+                print_interruption(self, folder, interruption)
                 raise
             finally:
                 write_timing(trainer)
@@ -295,7 +296,7 @@ class Run:
         for addon in seams.addons_with(SeesEnding):
             addon.on_ended(self, folder, closing)
         if trainer.is_global_zero:
-            summary.print_summary(self, folder, sample, closing)
+            print_summary(self, folder, sample, closing)
 
 
 def _prepare_data(data: LightningDataModule, trainer: Trainer) -> None:

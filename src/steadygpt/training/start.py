@@ -1,14 +1,16 @@
 """What a launch begins with, besides its settings."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from steadygpt.data.tokens.tokenizer import Conventions
-from steadygpt.model.family import Shape
-from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.settings import Change
+
+if TYPE_CHECKING:
+    from steadygpt.model.family import Shape
+    from steadygpt.runs.checkpoint import Checkpoint
 
 
 @dataclass
@@ -20,14 +22,14 @@ class Start:
     device: torch.device | None  # None in a plan for hardware that is not here
     precision: str
     saves_checkpoints: bool
-    checkpoint: Checkpoint | None = None  # the one that is resumed or scored
+    checkpoint: "Checkpoint | None" = None  # the one that is resumed or scored
     changes: list[Change] = field(default_factory=list)  # to the settings, since that checkpoint
     is_branch: bool = False
     request: dict[str, Any] = field(default_factory=dict)  # by which `--auto_resume` knows the run
     choices: dict[str, Any] = field(default_factory=dict)  # of the add-ons that chose settings
     max_seconds: float | None = None  # `trainer.max_time`
     conventions: Conventions = field(default_factory=Conventions)  # of the model of `init_from`
-    base_shape: Shape | None = None  # that model's shape
+    base_shape: "Shape | None" = None  # that model's shape
     scores_other_text: bool = False  # it scores a stated text, with no context stated for that
     is_field_typed: bool = False  # whether the user chose `data.text_field`
     may_lack_text: bool = False  # a command that only plans can do without the text

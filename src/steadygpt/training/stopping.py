@@ -15,7 +15,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 
 from steadygpt.errors import Interrupted
-from steadygpt.runs.checkpoint import EARLY_STOPPING_STATE
+from steadygpt.runs.checkpoint_file import EARLY_STOPPING_STATE
 from steadygpt.settings import EarlyStoppingSettings, Mode
 from steadygpt.support import ranks
 from steadygpt.support.terminal import stop_signals

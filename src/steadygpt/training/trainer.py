@@ -16,19 +16,18 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from steadygpt.errors import UserError
 from steadygpt.settings import Settings
 from steadygpt.support import display, ranks
-from steadygpt.support.devices import CPU, gpu_count
+from steadygpt.support.devices import CPU
 from steadygpt.support.places import Place
 from steadygpt.training.checkpoints.keeping import LastCheckpoint, TopK
 from steadygpt.training.checkpoints.saving import AtomicCheckpointIO
 from steadygpt.training.devices.hardware import ScoringInFp32, device_here
 from steadygpt.training.logs.folder_guard import FolderGuard
+from steadygpt.training.logs.plan import PlanPrinter
 from steadygpt.training.logs.progress import Progress
 from steadygpt.training.logs.recorder import Recorder
-from steadygpt.training.logs.summary import PlanPrinter
 from steadygpt.training.logs.timekeeper import Timekeeper
 from steadygpt.training.network.network_checks import NetworkChecks
 from steadygpt.training.overrides import is_gpt_module
-from steadygpt.training.scores.monitor_check import MonitorCheck
 from steadygpt.training.stopping import CleanStop
 
 SHARDED = ("fsdp2", "fsdp2_hybrid")
@@ -101,7 +100,7 @@ def _without_unused_callbacks(
     start = settings.start
     unused: list[type] = []
     if start.command != "fit" or options["fast_dev_run"]:  # so there is no run folder
-        unused += [Timekeeper, FolderGuard, CleanStop, PlanPrinter, Recorder, MonitorCheck]
+        unused += [Timekeeper, FolderGuard, CleanStop, PlanPrinter, Recorder]
     # `Recorder` is a `Checkpoint`, which a barebones Trainer refuses. The run adds it later.
     if options["barebones"]:
         unused.append(Recorder)
@@ -267,17 +266,3 @@ def asks_for_several(options: dict[str, Any]) -> bool:
     is_distributed = strategy != "auto" and not isinstance(strategy, SingleDeviceStrategy)
     has_several_devices = isinstance(devices, int) and devices > 1
     return is_distributed or has_several_devices or bool(ranks.outside_launch())
-
-
-def starts_processes(options: dict[str, Any]) -> bool:
-    """Tell whether training with these options would make this process start further processes.
-
-    Each of those would run the whole program again, so a caller that must not be rerun asks first.
-    The answer is no if torchrun, SLURM or a parent process has started all processes already.
-    """
-    devices = options["devices"]
-    asks_for_one = devices == 1 or (isinstance(devices, list) and len(devices) <= 1)
-    # Unless `devices` says one, Lightning may start a process for each GPU.
-    on_several_gpus = not asks_for_one and gpu_count() > 1
-    is_started = ranks.outside_launch() or "LOCAL_RANK" in os.environ  # as Lightning sets it
-    return (asks_for_several(options) or on_several_gpus) and not is_started

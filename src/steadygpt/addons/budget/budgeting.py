@@ -13,7 +13,8 @@ from steadygpt import seams
 from steadygpt.addons.budget.budget import Budget, BudgetPlan
 from steadygpt.addons.budget.machine import Machine
 from steadygpt.addons.budget.planner import Planner
-from steadygpt.cli.hardware import precision_of, processes_of
+from steadygpt.cli.hardware import precision_of
+from steadygpt.cli.processes import processes_of
 from steadygpt.cli.request import Request
 from steadygpt.cli.resolve import class_arguments
 from steadygpt.data.tokens.tokenizer import Conventions

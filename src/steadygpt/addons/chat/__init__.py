@@ -6,12 +6,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, cast
 
 from steadygpt.seams.addon import Addon, Command
-from steadygpt.seams.examples import AnswersMessages, BringsExamples, ExampleKind, Message
+from steadygpt.seams.examples import AnswersMessages, BringsExamples, Message
 from steadygpt.support.declaring import text_setting, tokenizer_setting
 
 if TYPE_CHECKING:
     from steadygpt.data.tokens.tokenizer import Conventions, Tokenizer
     from steadygpt.inference.prompts import Prompt
+    from steadygpt.seams.example_kinds import ExampleKind
     from steadygpt.settings import DataSettings, ReadingSettings
 
 
@@ -43,11 +44,11 @@ class Chats(Addon, BringsExamples, AnswersMessages):
     settings = {"reading": ChatReadingSettings, "data": ChatTemplateSettings}
     public_names = {"PreferenceModule": "preference"}
 
-    def example_kind(self) -> ExampleKind:
+    def example_kind(self) -> "ExampleKind":
         return self._kind
 
     @cached_property
-    def _kind(self) -> ExampleKind:
+    def _kind(self) -> "ExampleKind":
         """The one object through which the rest of the package reads, encodes and batches chats."""
         from steadygpt.addons.chat.kind import ChatKind
 

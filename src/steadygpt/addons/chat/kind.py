@@ -32,7 +32,7 @@ from steadygpt.data.tokens.token_file import TokenChain
 from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
 from steadygpt.data.tokens.windows import Indices
 from steadygpt.errors import UserError
-from steadygpt.seams.examples import Record
+from steadygpt.seams.example_kinds import Record
 
 if TYPE_CHECKING:
     from steadygpt.inference.language_model import LanguageModel

@@ -4,10 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 from steadygpt.seams.addon import Addon, Command
 from steadygpt.seams.callbacks import Closing, SeesEnding
-from steadygpt.seams.models import NotesBase, StoredModel
+from steadygpt.seams.models import NotesBase
 
 if TYPE_CHECKING:
     from steadygpt.runs.folder import RunFolder
+    from steadygpt.seams.stored_model import StoredModel
     from steadygpt.training.run import Run
 
 
@@ -20,7 +21,7 @@ class Export(Addon, NotesBase, SeesEnding):
     )
     commands = {"export": Command("command", "Write a model for transformers or llama.cpp")}
 
-    def notes_on_base(self, base: StoredModel) -> dict[str, Any]:
+    def notes_on_base(self, base: "StoredModel") -> dict[str, Any]:
         """Note the base's name on the hub and its licence, since it may be gone by the export."""
         from steadygpt.addons.export.origin import NOTE, origin_as_base
 

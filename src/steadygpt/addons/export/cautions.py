@@ -6,7 +6,7 @@ from typing import Any
 
 from steadygpt import seams
 from steadygpt.addons.export.hf_export import write_json
-from steadygpt.seams.models import StoredModel
+from steadygpt.seams.stored_model import StoredModel
 
 _NOT_CHECKED = (
     "Whether this model recites its training text, or was trained on its held-out text, was not "

@@ -22,7 +22,7 @@ from steadygpt.data.cached_corpus import cached_corpus, is_from_text
 from steadygpt.errors import RunError, UserError
 from steadygpt.inference.loading import is_own, open_model, require_own
 from steadygpt.runs.checkpoint import Checkpoint
-from steadygpt.seams.models import StoredModel
+from steadygpt.seams.stored_model import StoredModel
 from steadygpt.support import display
 from steadygpt.support.places import Place, output_path
 

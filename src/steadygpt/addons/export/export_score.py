@@ -30,7 +30,7 @@ from steadygpt.inference.loading import context_length_of
 from steadygpt.inference.scoring import TOKENS_PER_BATCH, Score
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.seams.examples import can_read_examples
-from steadygpt.seams.models import StoredModel
+from steadygpt.seams.stored_model import StoredModel
 from steadygpt.support.display import progress
 from steadygpt.training.text.datasets import ScoringWindows
 

@@ -19,7 +19,7 @@ from steadygpt.addons.pretrained.hf_format import Weights
 from steadygpt.addons.pretrained.hf_network import TransformersNetwork
 from steadygpt.inference.loading import require_itself
 from steadygpt.model.family import Family, FamilyNetwork
-from steadygpt.seams.models import StoredModel
+from steadygpt.seams.stored_model import StoredModel
 
 # Tokenizers differ most on digits, on runs of spaces, and on what is not ASCII.
 _TRICKY_TEXT = "It's 12345 o'clock,  said   Zoë.\n\n\tCafe\u0301 川 🙂 x=1;"

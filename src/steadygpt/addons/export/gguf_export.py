@@ -33,7 +33,7 @@ from steadygpt.data.tokens.tokenizer_spec import merge_pairs
 from steadygpt.errors import UserError
 from steadygpt.inference.prompts import end_tokens
 from steadygpt.model.architecture import Architecture
-from steadygpt.seams.models import StoredModel
+from steadygpt.seams.stored_model import StoredModel
 
 # By `--dtype`: the type of the matrices, and the type that the header states for the whole file.
 _TYPES = {

@@ -28,7 +28,7 @@ from steadygpt.addons.pretrained.hf_models import quiet_and_offline
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.probe import Forward
 from steadygpt.runs.checkpoint import Checkpoint
-from steadygpt.seams.models import StoredModel
+from steadygpt.seams.stored_model import StoredModel
 
 _TOKENS_SCORED_AT_ONCE = 512
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}

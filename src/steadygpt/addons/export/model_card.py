@@ -9,8 +9,9 @@ import yaml
 
 from steadygpt.addons.export.origin import Origin, origin_of
 from steadygpt.data.card import DataCard
+from steadygpt.data.card_text import describe_card
 from steadygpt.runs.checkpoint import Checkpoint
-from steadygpt.seams.models import StoredModel
+from steadygpt.seams.stored_model import StoredModel
 from steadygpt.support.display import markdown, printable
 from steadygpt.support.files import LOGS
 from steadygpt.support.places import Place, scrubbed
@@ -97,7 +98,7 @@ def _training_sections(checkpoint: Checkpoint) -> list[str]:
         card = DataCard.from_dict(stored_card)
         for source in card.sources:
             source.name = Place(source.name).published  # without folders or secrets
-        sections += ["## Data", _code_block(card.describe())]
+        sections += ["## Data", _code_block(describe_card(card))]
 
     settings = checkpoint.extras.get("settings")
     if settings:

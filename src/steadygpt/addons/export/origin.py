@@ -16,7 +16,7 @@ from steadygpt.addons.pretrained import hub
 from steadygpt.addons.pretrained.hub_names import BARE_NAMES, is_hub_name
 from steadygpt.errors import UserError
 from steadygpt.runs.checkpoint import Checkpoint
-from steadygpt.seams.models import StoredModel
+from steadygpt.seams.stored_model import StoredModel
 from steadygpt.support.files import EXPORT_MANIFEST
 from steadygpt.support.places import Place
 

@@ -33,7 +33,7 @@ from steadygpt.errors import UserError
 from steadygpt.inference.loading import open_model
 from steadygpt.model.family import Family, Shape
 from steadygpt.runs.checkpoint import Checkpoint
-from steadygpt.seams.models import StoredModel
+from steadygpt.seams.stored_model import StoredModel
 from steadygpt.support.display import markdown
 from steadygpt.support.places import Place
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from steadygpt.addons.pretrained import in_transformers
 from steadygpt.addons.pretrained.hf_format import Weights
 from steadygpt.errors import RunError, UserError
-from steadygpt.seams.models import StoredModel
+from steadygpt.seams.stored_model import StoredModel
 
 WeightType = Literal["f32", "f16", "bf16", "q8_0"]
 # Twice what each type may round, relative to a tensor's largest number.

@@ -15,8 +15,9 @@ from steadygpt.errors import UserError
 from steadygpt.inference.loading import Network, require_own
 from steadygpt.inference.own_network import build_own
 from steadygpt.model.probe import Probe, forward_of
-from steadygpt.runs.checkpoint import OUR_KEY, Checkpoint
-from steadygpt.seams.models import StoredModel
+from steadygpt.runs.checkpoint import Checkpoint
+from steadygpt.runs.checkpoint_file import OUR_KEY
+from steadygpt.seams.stored_model import StoredModel
 
 # By transformers' names.
 _ACTIVATIONS = ("gelu_new", "silu", "gelu", "relu", "relu2", "leaky_relu", "mish", "tanh")

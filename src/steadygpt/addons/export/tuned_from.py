@@ -20,7 +20,7 @@ from steadygpt.model.family import FamilyNetwork
 from steadygpt.model.gpt import GPT
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.names import model_path
-from steadygpt.seams.models import StoredModel
+from steadygpt.seams.stored_model import StoredModel
 from steadygpt.support.places import Place
 
 

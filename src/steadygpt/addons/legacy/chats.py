@@ -34,7 +34,7 @@ from steadygpt.data.tokens.token_file import TokenChain
 from steadygpt.data.tokens.tokenizer import Tokenizer
 from steadygpt.data.tokens.windows import Indices
 from steadygpt.errors import UserError
-from steadygpt.seams.examples import Record
+from steadygpt.seams.example_kinds import Record
 
 _DIGEST_BYTES = 16  # the part of a SHA-256 that 0.3 compared
 

@@ -34,7 +34,7 @@ from steadygpt.data.splitting.split_source import Splits
 from steadygpt.data.tokens.streaming import encode_stream
 from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
 from steadygpt.errors import UserError
-from steadygpt.seams.examples import ExampleKind
+from steadygpt.seams.example_kinds import ExampleKind
 
 # For each version of the rules, the options with which a run may have been read though its
 # checkpoint does not say so. Each is tried, until one gives the run's tokens.

@@ -3,7 +3,8 @@
 import functools
 from pathlib import Path
 
-from steadygpt.data.reading.sources import BROKEN_LINK, Source, is_our_output, sort_key
+from steadygpt.data.reading.by_products import is_our_output
+from steadygpt.data.reading.sources import BROKEN_LINK, Source, sort_key
 from steadygpt.errors import UserError
 
 

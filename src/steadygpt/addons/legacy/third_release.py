@@ -25,7 +25,7 @@ from steadygpt.data.reading.spool import Cleaner, Spool
 from steadygpt.data.settings import HELD_OUT, Format, Part, TextSettings
 from steadygpt.data.splitting.division import Division
 from steadygpt.data.splitting.split_source import Splits, distinct
-from steadygpt.seams.examples import ExampleKind
+from steadygpt.seams.example_kinds import ExampleKind
 
 # How 0.3 named its reader in the keys of the cache.
 _NAME_IN_KEYS = (

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from steadygpt import seams
 from steadygpt.seams.addon import Addon
-from steadygpt.seams.models import BuildsFamilies, Meaning, OpensModels, ScoresTasks, StoredModel
+from steadygpt.seams.models import BuildsFamilies, Meaning, OpensModels, ScoresTasks
 
 if TYPE_CHECKING:
     from steadygpt.data.tokens.tokenizer import Tokenizer
     from steadygpt.inference.language_model import LanguageModel
     from steadygpt.model.family import Family, FamilyNetwork
+    from steadygpt.seams.stored_model import StoredModel
 
 
 class Pretrained(Addon, OpensModels, BuildsFamilies, ScoresTasks):
@@ -25,7 +26,7 @@ class Pretrained(Addon, OpensModels, BuildsFamilies, ScoresTasks):
 
         return is_hub_name(name)
 
-    def open_model(self, name: str) -> StoredModel:
+    def open_model(self, name: str) -> "StoredModel":
         from steadygpt.addons.pretrained.hf_import import HuggingFaceModel
 
         return HuggingFaceModel(name)
@@ -47,7 +48,7 @@ class Pretrained(Addon, OpensModels, BuildsFamilies, ScoresTasks):
         description = "the model of the Hugging Face hub"
         return {bare: Meaning(full, description) for bare, full in BARE_NAMES.items()}
 
-    def check_for_tasks(self, model: StoredModel, name: str, options: Mapping[str, Any]) -> None:
+    def check_for_tasks(self, model: "StoredModel", name: str, options: Mapping[str, Any]) -> None:
         """Refuse `--apply_chat_template` for a model that has no chat template."""
         if options.get("apply_chat_template"):
             seams.require_addon("chat", "--apply_chat_template")

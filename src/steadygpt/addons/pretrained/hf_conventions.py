@@ -6,7 +6,7 @@ from typing import Any
 from steadygpt.data.tokens.tokenizer import Tokenizer
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.inference.prompts import end_tokens
-from steadygpt.seams.models import StoredModel
+from steadygpt.seams.stored_model import StoredModel
 
 # transformers' pipeline writes 256 tokens unless the model has a limit, whatever its context.
 SHORT_CONTEXT = 512

@@ -24,7 +24,8 @@ from torch.optim import Optimizer
 from steadygpt.addons.recovery import RecoverySettings
 from steadygpt.errors import Diverged, RunError, UserError, agreed
 from steadygpt.model.protocol import is_pair
-from steadygpt.runs.checkpoint import OUR_KEY, Checkpoint, read_checkpoint
+from steadygpt.runs.checkpoint import Checkpoint, read_checkpoint
+from steadygpt.runs.checkpoint_file import OUR_KEY
 from steadygpt.runs.events import Event, summary_of
 from steadygpt.runs.layout import step_in_name
 from steadygpt.seams.callbacks import Row

@@ -10,7 +10,8 @@ from jsonargparse import Namespace
 from steadygpt.addons.review.of_run import check_memory_alone
 from steadygpt.addons.review.plan import Plan
 from steadygpt.addons.review.step_timing import time_step
-from steadygpt.cli.hardware import devices_per_node, settle_device
+from steadygpt.cli.hardware import settle_device
+from steadygpt.cli.processes import devices_per_node
 from steadygpt.cli.request import AssumedHardware, Request, read_request
 from steadygpt.cli.resolve import instantiate, seed_run, settle
 from steadygpt.datamodule import TextDataModule

@@ -16,7 +16,8 @@ from steadygpt.addons.small_text import may_relate_tokens
 from steadygpt.data.tokens.tokenizer import Tokenizer
 from steadygpt.errors import UserError
 from steadygpt.model.gpt import GPT
-from steadygpt.training.distributed import full_tensor, local_shard, shard_like
+from steadygpt.training.distributed import full_tensor, local_shard
+from steadygpt.training.distributed.cutting import shard_like
 from steadygpt.training.optimizers import before_update
 from steadygpt.training.overrides import is_gpt_module
 from steadygpt.training.text.on_disk import tokenizer_of

@@ -19,7 +19,8 @@ from steadygpt.addons.sweeps import varying
 from steadygpt.addons.sweeps.inputs import input_hashes, watch_inputs
 from steadygpt.addons.sweeps.trials import Trial
 from steadygpt.addons.sweeps.varying import Combination
-from steadygpt.cli.hardware import processes_of, settle_device
+from steadygpt.cli.hardware import settle_device
+from steadygpt.cli.processes import processes_of
 from steadygpt.cli.request import Request, read_request, seed_of, stated_models
 from steadygpt.cli.resolve import settle
 from steadygpt.data import cache

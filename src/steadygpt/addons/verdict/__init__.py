@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from steadygpt.seams.addon import Addon
 from steadygpt.seams.callbacks import AddsCallbacks, Closing, SeesEndedRun, SeesEnding
-from steadygpt.seams.models import NotesBase, StoredModel
+from steadygpt.seams.models import NotesBase
 from steadygpt.seams.scores import QualifiesScores, TextCheck
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from steadygpt.data.settings import Part
     from steadygpt.runs.folder import RunFolder
+    from steadygpt.seams.stored_model import StoredModel
     from steadygpt.settings import Settings
     from steadygpt.training.run import Run
 
@@ -47,7 +48,7 @@ class Verdicts(Addon, AddsCallbacks, SeesEnding, SeesEndedRun, NotesBase, Qualif
 
         add_missing_verdict(run, folder, step)
 
-    def notes_on_base(self, base: StoredModel) -> dict[str, Any]:
+    def notes_on_base(self, base: "StoredModel") -> dict[str, Any]:
         """Return what a fine-tune stores of `base`, the model it starts from: its training sets."""
         from steadygpt.addons.verdict.lineage import lineage_of
 
@@ -61,7 +62,7 @@ class Verdicts(Addon, AddsCallbacks, SeesEnding, SeesEndedRun, NotesBase, Qualif
         text = text_of(run.trainer)
         return doubts_on_part(text, part, run.checkpoint) if text else []
 
-    def text_check(self, model: StoredModel) -> TextCheck:
+    def text_check(self, model: "StoredModel") -> TextCheck:
         """Have `evaluate` tell how much of its text the model was trained on."""
         from steadygpt.addons.verdict.flattery import TrainedShare
 

@@ -5,7 +5,7 @@ import numpy as np
 from steadygpt.addons.verdict.greedy import Excerpt
 from steadygpt.addons.verdict.spans import true_spans
 from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
-from steadygpt.seams.examples import ExampleWindows
+from steadygpt.seams.example_kinds import ExampleWindows
 
 
 def sample_chats(

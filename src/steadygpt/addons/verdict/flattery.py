@@ -18,8 +18,8 @@ from steadygpt.data.settings import Part
 from steadygpt.data.splitting.copies import COPY
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.runs.checkpoint import Checkpoint
-from steadygpt.seams.models import StoredModel
 from steadygpt.seams.scores import Scores
+from steadygpt.seams.stored_model import StoredModel
 from steadygpt.support import display
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, Trainer
 
 from steadygpt.addons.verdict.judging import scored_windows
 from steadygpt.model.probe import evaluating
-from steadygpt.runs.checkpoint import OUR_KEY
+from steadygpt.runs.checkpoint_file import OUR_KEY
 from steadygpt.support.timing import stopwatch
 from steadygpt.training import distributed
 from steadygpt.training.callbacks import find

@@ -27,7 +27,7 @@ from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.record import read_record
 from steadygpt.seams.examples import can_read_examples
-from steadygpt.seams.models import StoredModel
+from steadygpt.seams.stored_model import StoredModel
 from steadygpt.support import display
 from steadygpt.support.devices import choose_device
 

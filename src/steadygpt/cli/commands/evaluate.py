@@ -26,8 +26,9 @@ from steadygpt.errors import UserError, require_at_least
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.inference.loading import build, context_length_of, is_own, open_model
 from steadygpt.inference.scoring import scoring_window
-from steadygpt.seams.models import ScoresTasks, StoredModel
+from steadygpt.seams.models import ScoresTasks
 from steadygpt.seams.scores import QualifiesScores, TextCheck
+from steadygpt.seams.stored_model import StoredModel
 from steadygpt.support.devices import choose_device
 from steadygpt.support.display import counted, table
 from steadygpt.support.places import Place

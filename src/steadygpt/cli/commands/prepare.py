@@ -10,6 +10,8 @@ from dataclasses import asdict
 from steadygpt.cli.request import read_request
 from steadygpt.cli.resolve import resolve
 from steadygpt.data.card import DataCard
+from steadygpt.data.card_text import describe_card
+from steadygpt.data.library_versions import upgrades_since
 from steadygpt.errors import UserError, require_at_least
 from steadygpt.support.display import printable, row
 from steadygpt.training.building import build_data
@@ -46,7 +48,7 @@ def _require_tokens_of_run(text: TextOnDisk) -> None:
     if stored_card["tokens_sha256"] == text.card.tokens_sha256:
         return
     # Blame an upgraded library, like a PDF reader, if there is one.
-    remedy = text.card.upgrades_since(DataCard.from_dict(stored_card)) or (
+    remedy = upgrades_since(text.card, DataCard.from_dict(stored_card)) or (
         "Restore its files and settings, name a true copy with --data.path, or leave --ckpt_path "
         "out to prepare another text."
     )
@@ -71,7 +73,7 @@ def _print_as_json(text: TextOnDisk, window_count: int, examples: list[str]) -> 
 
 def _print_for_reading(text: TextOnDisk, window_count: int, examples: list[str]) -> None:
     """Print the data card, the size of an epoch, the cache's folder and the examples."""
-    print(text.card.describe())
+    print(describe_card(text.card))
     print(row("Sequences", f"{window_count:,} of {text.context_length} tokens in an epoch"))
     cache_use = "reused" if text.corpus.from_cache else "written"
     print(row("Cache", f"{text.corpus.folder} ({cache_use})"))

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from steadygpt.data.reading import decoding, formats, gutenberg
 from steadygpt.data.reading.decoding import BLOCK, Note, NotText, clean_text, normalized_blocks
@@ -16,10 +16,13 @@ from steadygpt.data.reading.opening import OPENING_FORMATS, opener_for
 from steadygpt.data.reading.pretokenized import is_tokens
 from steadygpt.data.settings import Format, TextSettings
 from steadygpt.data.tokens.tokenizer_spec import END_OF_TEXT
-from steadygpt.seams.examples import Example, ExampleKind, example_kind
+from steadygpt.seams.examples import example_kind
 from steadygpt.seams.files import FileToOpen, Opener
 from steadygpt.seams.shipped_examples import EXAMPLE_FORMAT
 from steadygpt.seams.shipped_files import EPUB, OPEN_DOCUMENT, PDF, RTF, WORD, kind_of
+
+if TYPE_CHECKING:
+    from steadygpt.seams.example_kinds import Example, ExampleKind
 
 END = None  # stands after a document's last piece
 Pieces = Iterator[str | None]
@@ -98,7 +101,7 @@ class FileFormat:
         if self.settings.wants_examples or not is_plain_by_choice:
             self.example_kind(label).check_first_rows(self, label, rows)
 
-    def example_kind(self, label: str) -> ExampleKind:
+    def example_kind(self, label: str) -> "ExampleKind":
         """Return the add-on's handler for rows like chats. Refuse the file if there is none."""
         subject_of_refusal = f"{label}, whose rows have the fields of {EXAMPLE_FORMAT},"
         return example_kind(subject_of_refusal)
@@ -165,7 +168,7 @@ def _split_at_end_of_text(blocks: Iterable[str]) -> Pieces:
         yield END
 
 
-def example_in(document: str) -> Example | None:
+def example_in(document: str) -> "Example | None":
     """Return the example, like a chat, that a document encodes. Return None for plain text.
 
     An example travels among the documents as a string that begins with the end-of-text marker.
@@ -174,7 +177,7 @@ def example_in(document: str) -> Example | None:
     return example_kind().example_in(document) if document.startswith(END_OF_TEXT) else None
 
 
-def whole_documents(pieces: Pieces) -> Iterator[Example | str]:
+def whole_documents(pieces: Pieces) -> "Iterator[Example | str]":
     """Yield each document in one piece: as an example, or as plain text."""
     gathered: list[str] = []
     for piece in pieces:

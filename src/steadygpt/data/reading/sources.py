@@ -23,7 +23,7 @@ from steadygpt.seams.files import has_archive_name
 from steadygpt.seams.storage import storage_for
 from steadygpt.support import files
 from steadygpt.support.display import first_and_more, progress, quoted
-from steadygpt.support.files import EXPORT_MANIFEST, LOGS, write_text
+from steadygpt.support.files import write_text
 from steadygpt.support.places import Place
 
 # A filesystem may round times to 2 s, so a file this fresh can still change without a trace.
@@ -44,8 +44,6 @@ BY_PRODUCT = "a report, an export, a lock or a backup"
 README_OR_LICENCE = re.compile(r"(readme|licen[cs]e|copying|notice)(\.\w+)?", re.IGNORECASE)
 # How a web page begins: any comments or declarations, and then a tag like <html>.
 HTML = re.compile(r"[\s\ufeff]*(<[?!][^>]*>\s*)*<(!doctype html|html|head|body)\b", re.IGNORECASE)
-# An editor's lock or backup, like ~$a.docx, a.txt~, #a.txt# or a.bak.
-_EDITORS_FILE = re.compile(r"~\$.*|.*~|#.*#|.*\.bak", re.IGNORECASE)
 _KEY_LENGTH = 32  # of what `cache.key` returns
 _FILE_ID_LENGTH = 10  # short, since a checkpoint stores an id for each file
 
@@ -99,8 +97,12 @@ class Source:
 
     def without_by_products(self) -> "Source":
         """Leave out the reports, exports, and editors' locks and backups among a folder's text."""
-        texts = tuple(file for file in self.files if not _is_by_product(file))
-        return self._keeping(texts, BY_PRODUCT) if self.is_collection else self
+        if not self.is_collection:
+            return self
+        from steadygpt.data.reading.by_products import is_by_product
+
+        texts = tuple(file for file in self.files if not is_by_product(file))
+        return self._keeping(texts, BY_PRODUCT)
 
     def _keeping(self, remaining: tuple[Path, ...], reason: str) -> "Source":
         """Keep only the `remaining` files, and count the others as left out for `reason`.
@@ -111,19 +113,6 @@ class Source:
         if not remaining or not dropped:
             return self
         return replace(self, files=remaining, left_out=self.left_out | {reason: dropped})
-
-
-def _is_by_product(file: Path) -> bool:
-    """Tell whether `report`, `export` or an editor has left this file."""
-    if file.name == "report.html" or file.suffix == ".Modelfile":
-        with file.open("rb") as opened:
-            head = opened.read(1000)
-        return b"steadygpt" in head  # a user's own file of that name does not say so
-    manifest = file.with_name(EXPORT_MANIFEST)
-    if manifest.exists():
-        # An export lists each file that it wrote in its manifest.
-        return file == manifest or f'"{file.name}"' in manifest.read_text(errors="replace")
-    return bool(_EDITORS_FILE.fullmatch(file.name))
 
 
 def file_ids(sources: list[Source]) -> str:
@@ -283,16 +272,6 @@ def split_pattern(path: Path) -> tuple[Path, str]:
         if glob.has_magic(name):
             return Path(*path.parts[:depth]), "/".join(path.parts[depth:])
     return path, ""
-
-
-def is_our_output(folder: Path) -> bool:
-    """Tell whether steadygpt writes this folder: a run, the folder of runs, or the cache.
-
-    Such a folder is never read as text. Otherwise a run inside its own data folder would change its
-    training text with each file that it writes, and could not be resumed.
-    """
-    is_run = (folder / "run.json").is_file() and (folder / "checkpoints").is_dir()
-    return is_run or folder.name == LOGS or folder.absolute() == files.cache_root().absolute()
 
 
 # Telling whether a source has changed

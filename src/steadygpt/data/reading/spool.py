@@ -13,18 +13,20 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from steadygpt.data.reading.decoding import BLOCK, NotText
 from steadygpt.data.reading.documents import END, Inspect, Pieces, Select, example_in, inspect_file
 from steadygpt.data.reading.sources import Source
 from steadygpt.data.settings import Format, TextSettings
 from steadygpt.errors import UserError
-from steadygpt.seams.examples import Example
 from steadygpt.seams.files import Opener
 from steadygpt.seams.shipped_examples import EXAMPLE_FORMAT
 from steadygpt.support import display
 from steadygpt.support.display import progress
+
+if TYPE_CHECKING:
+    from steadygpt.seams.example_kinds import Example
 
 # Quality and near-duplicates are judged on this much of a document's start.
 JUDGED_CHARS = 1 << 20
@@ -128,7 +130,7 @@ class _Draft:
     start: str = ""  # its first `JUDGED_CHARS`
     chars: int = 0
     size_bytes: int = 0  # in the spool
-    example: Example | None = None
+    example: "Example | None" = None
 
 
 class Spool:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from steadygpt.data.reading.by_products import is_our_output
 from steadygpt.data.reading.ignoring import GitRules, Names, Skipping, git_rules_for, is_checkout
 from steadygpt.data.reading.sources import (
     BROKEN_LINK,
@@ -16,7 +17,6 @@ from steadygpt.data.reading.sources import (
     OF_MAIL_SERVER,
     README_OR_LICENCE,
     Source,
-    is_our_output,
     sort_key,
 )
 from steadygpt.errors import UserError

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from steadygpt.data.reading.decoding import BLOCK
 from steadygpt.data.reading.documents import example_in
 from steadygpt.data.reading.spool import Document, Spool
-from steadygpt.seams.examples import Example
+from steadygpt.seams.example_kinds import Example
 
 _IGNORED = b" \t\n\v\f\r\"'"
 _LOWER_CASE = bytes(range(256)).lower()  # a table for `bytes.translate`

@@ -13,7 +13,8 @@ from collections.abc import Callable
 from steadygpt.data.splitting.equality import key_of_example, keyed_documents
 from steadygpt.data.splitting.links import IN_TRAINING
 from steadygpt.data.splitting.split_source import SplitSource
-from steadygpt.seams.examples import Example, example_kind
+from steadygpt.seams.example_kinds import Example
+from steadygpt.seams.examples import example_kind
 
 _TABLES = """
 -- Every document with its key, and the parts that its source is divided between.

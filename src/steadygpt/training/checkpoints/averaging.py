@@ -10,7 +10,8 @@ from torch import Tensor
 
 from steadygpt.settings import AveragingSettings
 from steadygpt.training.checkpoints.saving import writes_shards
-from steadygpt.training.distributed import full_tensor, host_copy, is_sharded, shard_like
+from steadygpt.training.distributed import full_tensor, host_copy, is_sharded
+from steadygpt.training.distributed.cutting import shard_like
 from steadygpt.training.network.parameters import trained_parameters
 from steadygpt.training.state import state_of
 

@@ -24,7 +24,8 @@ from steadygpt.model.adapter_layers import has_adapters
 from steadygpt.model.family import FamilyNetwork
 from steadygpt.model.probe import Probe, forward_of, rounding_of
 from steadygpt.model.protocol import shape_of
-from steadygpt.runs.checkpoint import FORMAT_VERSION, OUR_KEY, read_frozen_weights
+from steadygpt.runs.checkpoint import read_frozen_weights
+from steadygpt.runs.checkpoint_file import FORMAT_VERSION, OUR_KEY
 from steadygpt.seams.networks import AddsAdapters
 from steadygpt.support import display
 from steadygpt.support.places import scrubbed

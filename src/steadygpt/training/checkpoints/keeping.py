@@ -14,7 +14,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
 from steadygpt.errors import RunError, UserError
-from steadygpt.runs.checkpoint import OUR_KEY, TOP_K_STATE, read_checkpoint
+from steadygpt.runs.checkpoint import read_checkpoint
+from steadygpt.runs.checkpoint_file import OUR_KEY, TOP_K_STATE
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.layout import top_k_template
 from steadygpt.runs.shards import whole

@@ -23,7 +23,8 @@ from torch import Tensor
 
 from steadygpt import seams
 from steadygpt.errors import RunError, UserError
-from steadygpt.runs.checkpoint import OUR_KEY, read_checkpoint, remove_unused_shards
+from steadygpt.runs.checkpoint import read_checkpoint, remove_unused_shards
+from steadygpt.runs.checkpoint_file import OUR_KEY
 from steadygpt.seams.networks import AddsAdapters
 from steadygpt.settings import Switch
 from steadygpt.support import display

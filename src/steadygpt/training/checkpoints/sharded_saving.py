@@ -10,7 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from steadygpt.runs import shard_index
-from steadygpt.runs.checkpoint import OUR_KEY
+from steadygpt.runs.checkpoint_file import OUR_KEY
 from steadygpt.runs.layout import SHARDS
 from steadygpt.support.files import make_folder
 from steadygpt.training import distributed

@@ -19,7 +19,8 @@ from steadygpt.model.gpt import GPT
 from steadygpt.runs.checkpoint import read_checkpoint
 from steadygpt.runs.shards import whole
 from steadygpt.training.checkpoints.saving import CanWriteShards, store_of, writes_shards
-from steadygpt.training.distributed import full_tensor, host_copy, is_sharded, shard_like
+from steadygpt.training.distributed import full_tensor, host_copy, is_sharded
+from steadygpt.training.distributed.cutting import shard_like
 from steadygpt.training.network.parameters import parameters_of
 
 

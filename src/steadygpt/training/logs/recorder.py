@@ -25,7 +25,7 @@ import steadygpt
 from steadygpt.errors import Diverged, Interrupted
 from steadygpt.inference.base_model import weights_hash
 from steadygpt.model.size import count_parameters, flops_per_token
-from steadygpt.runs.checkpoint import OUR_KEY
+from steadygpt.runs.checkpoint_file import OUR_KEY
 from steadygpt.runs.kept_code import KEPT_CODE, LaunchCode, earlier_cores
 from steadygpt.runs.own_code import core_code
 from steadygpt.runs.record import (

@@ -14,7 +14,7 @@ from steadygpt.training.callbacks import require
 from steadygpt.training.logs.tensorboard import tensorboard_writers
 from steadygpt.training.resume.seeding import run_seed
 from steadygpt.training.scores.latest_and_best import Scores
-from steadygpt.training.text.on_disk import text_of, tokenizer_of
+from steadygpt.training.text.on_disk import example_kind_of, text_of, tokenizer_of
 
 # The default prompt is this many words, which are looked for in the text's first tokens.
 _PROMPT_WORDS = 4
@@ -66,8 +66,7 @@ class TextSamples(Callback):
         if prompt is None:
             return ""
         model = module.language_model()
-        text = text_of(module.trainer)
-        kind = text.corpus.example_kind if text else None
+        kind = example_kind_of(module.trainer)
         options = {"temperature": self.temperature, "seed": run_seed()}
         with stopwatch.during("sampling"):
             if kind:  # examples, like chats, have their own form of a prompt and its answer

@@ -3,28 +3,14 @@
 from contextlib import suppress
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from steadygpt.runs.launches import EPOCHS_APART, Epoch, Launch, read_launches, write_launches
-from steadygpt.support.timing import Clock, stopwatch
+from steadygpt.support.timing import stopwatch
 from steadygpt.training.callbacks import find, require
 from steadygpt.training.logs.step_logger import StepLogger
 from steadygpt.training.state import state_of
 from steadygpt.training.text.on_disk import text_of
-
-
-class CudaClock(Clock):
-    """A clock whose marks go into the GPU's queue: work is timed as it runs, and nothing waits."""
-
-    def mark(self) -> Any:
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
-
-    def between(self, earlier: Any, later: Any) -> float:
-        later.synchronize()
-        return earlier.elapsed_time(later) / 1000  # from milliseconds
 
 
 class Timekeeper(Callback):
@@ -47,6 +33,8 @@ class Timekeeper(Callback):
         )
         self.launches = [*read_launches(self._state.folder), self._launch]
         if pl_module.device.type == "cuda":
+            from steadygpt.training.devices.cuda_queue import CudaClock
+
             stopwatch.use(CudaClock())
 
     def _next_steps_epoch(self) -> int:

@@ -15,7 +15,7 @@ from steadygpt.model.architecture import Architecture
 from steadygpt.model.family import Family, FamilyNetwork
 from steadygpt.model.gpt import GPT
 from steadygpt.seams.examples import MOST_FRAMING_TOKENS
-from steadygpt.seams.models import StoredModel
+from steadygpt.seams.stored_model import StoredModel
 from steadygpt.training.network.building import Weights, WeightsSource, is_large_enough_to_defer
 
 AnyShape = TypeVar("AnyShape", Architecture, Family)

@@ -13,7 +13,7 @@ from lightning.pytorch import Callback, Trainer
 from steadygpt.data.tokens.tokenizer import Tokenizer
 from steadygpt.errors import UserError
 from steadygpt.model.protocol import is_pair, shape_of
-from steadygpt.runs.checkpoint import OUR_KEY
+from steadygpt.runs.checkpoint_file import OUR_KEY
 from steadygpt.support.devices import require_on
 from steadygpt.support.timing import stopwatch
 from steadygpt.training import loop

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from steadygpt.support.devices import has_bf16
-from steadygpt.training.distributed import full_tensor, is_sharded, shard_like
+from steadygpt.training.distributed import full_tensor, is_sharded
+from steadygpt.training.distributed.cutting import shard_like
 
 # modded-nanogpt's quintic: each round multiplies a singular value s by a + b s^2 + c s^4.
 A = 3.4445

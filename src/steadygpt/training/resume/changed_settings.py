@@ -10,7 +10,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.optim.lr_scheduler import LambdaLR
 
-from steadygpt.runs.checkpoint import OUR_KEY
+from steadygpt.runs.checkpoint_file import OUR_KEY
 from steadygpt.runs.settings import cannot_resume
 from steadygpt.training.resume.optimizer_state import Entry, settings_as_text
 

@@ -7,7 +7,6 @@ from copy import copy
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from steadygpt.support.terminal import stop_signals
@@ -17,7 +16,7 @@ from steadygpt.support.timing import Clock, stopwatch
 _BURST_BATCHES = 16
 _BURST_SECONDS = 0.005
 
-END = object()  # what `next` is told to return after a loader's last batch
+_END = object()  # what `next` is told to return after a loader's last batch
 
 
 def read_batches(loader: DataLoader[Any], dataset: Any, batches: Iterable[Any]) -> Iterator[Any]:
@@ -50,14 +49,19 @@ def read(loader: Iterable[Any]) -> Iterator[Any]:
 
 
 def _read_without_workers(loader: Iterable[Any]) -> Iterator[Any]:
-    """Yield a loader's batches, and count the wait for each as time spent on data."""
+    """Yield the batches of a loader that has no workers of torch's."""
     # A custom loader may start processes in `iter`, and Ctrl-C must not kill those as they start.
     with stopwatch.during("data"), signals_held_back():
         batches = iter(loader)
+    yield from timed(batches)
+
+
+def timed(batches: Iterator[Any]) -> Iterator[Any]:
+    """Yield the batches, and count the wait for each as time spent on data."""
     while True:
         with stopwatch.during("data"):
-            batch = next(batches, END)
-        if batch is END:
+            batch = next(batches, _END)
+        if batch is _END:
             return
         yield batch
 
@@ -96,24 +100,3 @@ def in_bursts(batches: Iterator[Any]) -> Iterator[Any]:
             burst = []
             began = clock.mark()
     yield from burst
-
-
-def copied_ahead(batches: Iterator[list[Tensor]], device: torch.device) -> Iterator[list[Tensor]]:
-    """Copy each batch to the GPU on a separate CUDA stream, while the batch before is computed."""
-    copy_stream = torch.cuda.Stream(device)
-    compute_stream = torch.cuda.current_stream(device)
-
-    def start_next_copy() -> list[Tensor]:
-        """Start copying the next batch to the GPU. Return an empty list if no batch is left."""
-        batch = next(batches, [])
-        with torch.cuda.stream(copy_stream):
-            return [tensor.to(device, non_blocking=True) for tensor in batch]
-
-    batch = start_next_copy()
-    while batch:
-        compute_stream.wait_stream(copy_stream)  # this batch must have arrived before it is used
-        for tensor in batch:
-            tensor.record_stream(compute_stream)  # or its memory could be reused while it is read
-        next_batch = start_next_copy()
-        yield batch
-        batch = next_batch

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from steadygpt.runs.checkpoint import OUR_KEY
+from steadygpt.runs.checkpoint_file import OUR_KEY
 from steadygpt.settings import RULES
 from steadygpt.support.declaring import Decides, OnResume
 from steadygpt.training import loop

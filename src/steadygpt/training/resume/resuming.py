@@ -14,13 +14,8 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from steadygpt.errors import Interrupted, UserError
-from steadygpt.runs.checkpoint import (
-    EARLY_STOPPING_STATE,
-    OUR_KEY,
-    TOP_K_STATE,
-    Checkpoint,
-    read_checkpoint,
-)
+from steadygpt.runs.checkpoint import Checkpoint, read_checkpoint
+from steadygpt.runs.checkpoint_file import EARLY_STOPPING_STATE, OUR_KEY, TOP_K_STATE
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.pruning import pruned_ending
 from steadygpt.runs.record import Status, progress_of, read_record, write_record

@@ -10,11 +10,9 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.parsing import lightning_getattr
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from steadygpt.model.protocol import scored_count
-from steadygpt.runs.checkpoint import OUR_KEY, Checkpoint
+from steadygpt.runs.checkpoint_file import OUR_KEY
 from steadygpt.training import distributed, loop
 from steadygpt.training.callbacks import callbacks_of
 from steadygpt.training.devices.hardware import loss_scaler
@@ -29,6 +27,7 @@ from steadygpt.training.text.on_disk import text_of
 
 if TYPE_CHECKING:
     from steadygpt.runs.extras import Extras
+    from steadygpt.training.resume.batch_weights import BatchWeights
 
 log = logging.getLogger(__name__)
 
@@ -156,8 +155,7 @@ class Steps(Callback):
         saved_states = state.resumed.get("loader_states")
         loader_state = saved_states[trainer.global_rank] if saved_states else None
         batches = stream.batches(trainer, state.length, skipped_windows, loader_state)
-        self._tokens_read = 0
-        self._windows_read = 0
+        self._weights: BatchWeights | None = None
         # The run's length and the accumulation that Lightning has been given.
         self._imposed_size = (state.length, state.length.accumulation)
         if state.resumed:
@@ -198,31 +196,12 @@ class Steps(Callback):
         batches = list(batches_of_step)
         self._loader_states = {step: state_before, step + 1: stream.state()}
 
-        for batch, weight in zip(batches, self._loss_weights(trainer, batches), strict=True):
+        from steadygpt.training.resume.batch_weights import BatchWeights
+
+        self._weights = self._weights or BatchWeights()
+        for batch, weight in zip(batches, self._weights.of_step(trainer, batches), strict=True):
             self.loss_weight = weight
             yield batch
-
-    def _loss_weights(self, trainer: Trainer, batches: list[Any]) -> list[float]:
-        """Weigh a step's batches, so that the mean of their mean losses is the mean over tokens.
-
-        This also updates the run's `tokens_per_window`, if the dataset is the user's own.
-        """
-        scored_by_batch = [int(scored_count(batch)) for batch in batches]
-        input_tokens = sum(_count_input_tokens(batch) for batch in batches)
-
-        # The whole step's counts, over all processes.
-        step_scored, step_inputs = distributed.total(sum(scored_by_batch), input_tokens)
-        step_batches = len(batches) * distributed.world_size()
-
-        # In a dataset of the user's own, only counting tells the tokens in a window (a sequence).
-        state = state_of(trainer)
-        self._tokens_read += step_inputs
-        self._windows_read += step_batches * state.length.batch_size
-        if not (state.stream and state.stream.gives_our_windows):
-            state.tokens_per_window = self._tokens_read / self._windows_read
-
-        # weight = scored / (step_scored / step_batches), so a batch of average size gets 1.
-        return [scored * step_batches / max(1, step_scored) for scored in scored_by_batch]
 
     # The data's epochs
 
@@ -381,6 +360,8 @@ class Steps(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         """Go on from a checkpoint's place, and rewrite the counters that Lightning loads next."""
+        from steadygpt.runs.checkpoint import Checkpoint
+
         path = Path(str(trainer.ckpt_path))
         text = text_of(trainer)
         # `validate` and `test` must split and tokenize the text as the checkpoint's run did.
@@ -479,11 +460,3 @@ def dry_run(trainer: Trainer, loss: Callable[[], Any]) -> None:
 def _saves_state(callback: Callback) -> bool:
     """Tell whether the callback overrides `state_dict`, so that a checkpoint restores it."""
     return type(callback).state_dict is not Callback.state_dict
-
-
-def _count_input_tokens(batch: Any) -> int:
-    """Count the elements of a batch's first tensor, which is taken for its inputs."""
-    sizes: list[int] = []
-    # This visits each tensor in the batch, however it is nested in lists and dicts.
-    apply_to_collection(batch, Tensor, lambda tensor: sizes.append(tensor.numel()))
-    return sizes[0] if sizes else 0

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from steadygpt.errors import UserError
 from steadygpt.training.resume.length import RunLength
-from steadygpt.training.resume.loaders import copied_ahead, in_bursts, read_batches
+from steadygpt.training.resume.loaders import in_bursts, read_batches
 from steadygpt.training.resume.seeding import CPU, READING_DATA, reseed
 from steadygpt.training.state import state_of
 from steadygpt.training.text.datasets import StepSampler, TrainingWindows
@@ -208,7 +208,11 @@ class StepStream(AddressedStream):
         if not self.gives_our_windows:
             return batches
         device = trainer.strategy.root_device
-        return copied_ahead(batches, device) if device.type == "cuda" else in_bursts(batches)
+        if device.type == "cuda":
+            from steadygpt.training.devices.cuda_queue import copied_ahead
+
+            return copied_ahead(batches, device)
+        return in_bursts(batches)
 
     def fingerprint(self) -> str | None:
         """Describe a dataset of the user's own. None for our text, whose tokens are hashed."""

@@ -12,6 +12,7 @@ from lightning.pytorch import LightningModule, Trainer, seed_everything
 from lightning.pytorch.utilities.parsing import lightning_hasattr, lightning_setattr
 
 from steadygpt.data.card import DataCard
+from steadygpt.data.library_versions import upgrades_since
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.pruning import pruned_ending
 from steadygpt.runs.settings import cannot_resume
@@ -113,7 +114,7 @@ def _require_same_tokens(stored_card: dict[str, Any], card: DataCard, path: Path
     if stored_card["tokens_sha256"] == card.tokens_sha256:
         return
     # If a library that reads the files, like a PDF reader, was upgraded, this says what to do.
-    upgrades = card.upgrades_since(DataCard.from_dict(stored_card))
+    upgrades = upgrades_since(card, DataCard.from_dict(stored_card))
     if upgrades:
         raise cannot_resume(
             f"the text is not the run's own. {upgrades}", path, first="do that and "

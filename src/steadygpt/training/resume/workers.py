@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from steadygpt.support.terminal import stop_signals
 from steadygpt.support.timing import stopwatch
-from steadygpt.training.resume.loaders import END, signals_held_back
+from steadygpt.training.resume.loaders import signals_held_back, timed
 
 # Iterators that lost a worker, kept so that they are never dropped. Torch would then shut them down
 # and could wait for ever, since that worker may have held a queue's lock or sent half a batch.
@@ -32,12 +32,7 @@ def read_with_workers(loader: DataLoader[Any]) -> Iterator[Any]:
     # register a kill for each worker, to run at exit.
     kills_at_exit = [Finalize(None, worker.kill, exitpriority=0) for worker in workers]
     try:
-        while True:
-            with stopwatch.during("data"):
-                batch = next(batches, END)
-            if batch is END:
-                return
-            yield batch
+        yield from timed(batches)
     except Exception as error:
         if workers:
             # The traceback's frames refer to the iterator, and would defeat the `del` below.

@@ -11,7 +11,7 @@ from torch.utils.data import DistributedSampler
 from steadygpt.data.tokens.windows import PADDING
 from steadygpt.errors import Diverged
 from steadygpt.model.protocol import is_pair, scored_count
-from steadygpt.runs.checkpoint import OUR_KEY
+from steadygpt.runs.checkpoint_file import OUR_KEY
 from steadygpt.training import distributed, loop
 from steadygpt.training.callbacks import find
 from steadygpt.training.checkpoints.keeping import TopK

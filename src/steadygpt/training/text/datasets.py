@@ -7,7 +7,7 @@ where the sources' weights change.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,8 +18,11 @@ from steadygpt.data.corpus import Corpus
 from steadygpt.data.settings import Part
 from steadygpt.data.tokens.windows import PADDING, Indices, Phases, WindowOrder, shuffled
 from steadygpt.seams.augmenting import Augmentation
-from steadygpt.seams.examples import PAD, ExampleWindows
+from steadygpt.seams.examples import PAD
 from steadygpt.training import distributed
+
+if TYPE_CHECKING:
+    from steadygpt.seams.example_kinds import ExampleWindows
 
 Item = tuple[Tensor, Tensor]  # inputs and targets, each (time,)
 _DRAWN_AT_ONCE = 4096  # the shuffle costs the same for thousands of windows as for one batch

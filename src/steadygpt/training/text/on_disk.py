@@ -21,8 +21,6 @@ from steadygpt.data.tokens.tokenizer import Conventions, Tokenizer
 from steadygpt.data.tokens.vocabularies import LEARNED, named_tokenizer
 from steadygpt.data.tokens.windows import WindowOrder
 from steadygpt.errors import UserError
-from steadygpt.model.family import Shape
-from steadygpt.runs.checkpoint import read_best
 from steadygpt.runs.locating import fetched
 from steadygpt.seams.augmenting import Augmentation, AugmentsText
 from steadygpt.seams.examples import BringsExamples
@@ -35,7 +33,9 @@ from steadygpt.training.resume.seeding import run_seed
 from steadygpt.training.text.datasets import ScoringWindows, TrainingWindows
 
 if TYPE_CHECKING:
+    from steadygpt.model.family import Shape
     from steadygpt.runs.extras import Extras
+    from steadygpt.seams.example_kinds import ExampleKind
 
 TEXT_CONTEXT = 64  # the context length for plain text, where none is stated
 FITTED_MULTIPLE = 32  # a context that is fitted to the examples is rounded up to this
@@ -128,6 +128,8 @@ class TextOnDisk:
         # A checkpoint is a zip file, whatever its name.
         names_a_run = path.suffix == ".ckpt" or is_zipfile(path) or (path / "checkpoints").is_dir()
         if names_a_run:
+            from steadygpt.runs.checkpoint import read_best
+
             tokenizer = read_best(path, verify=False).tokenizer
 
         # A resumed run does not learn its `char` or `bpe` vocabulary again.
@@ -194,7 +196,7 @@ class TextOnDisk:
 
     # Following a model that is trained on, or a run that is resumed
 
-    def inherit(self, conventions: Conventions, shape: Shape | None = None) -> None:
+    def inherit(self, conventions: Conventions, shape: "Shape | None" = None) -> None:
         """Adopt the conventions of the model being tuned, whose `shape` caps a fitted context."""
         if shape:
             self.longest_fitted = shape.positions_for(LONGEST_FITTED)
@@ -445,48 +447,24 @@ def text_in(data: object) -> TextOnDisk | None:
     return text if isinstance(text, TextOnDisk) else None
 
 
+def example_kind_of(trainer: Trainer) -> "ExampleKind | None":
+    """Return the add-on's code for the run's examples, like chats, or None if it has none."""
+    text = text_of(trainer)
+    return text.corpus.example_kind if text else None
+
+
 def batch_size_of(trainer: Trainer) -> int:
     """Return the batch size of the Trainer's `TextDataModule`, which a finder may have changed."""
     return trainer.datamodule.batch_size  # type: ignore[attr-defined]
 
 
 def tokenizer_of(module: LightningModule) -> tuple[Tokenizer | None, int]:
-    """Return a module's tokenizer or None, and the token to generate from without a prompt.
-
-    The tokenizer is that of the run's text, or else of the user's own data module, or else of the
-    model that the weights came from.
-    """
+    """Return a module's tokenizer or None, and the token to generate from without a prompt."""
     trainer = trainer_of(module)
     text = text_of(trainer) if trainer else None
     if text:
         return text.corpus.tokenizer, text.corpus.start_token()
 
-    # Without one from the data, a model keeps the tokenizer of its `init_from` or its checkpoint.
-    source = getattr(module, "weights_source", None)
-    tokenizer = _tokenizer_in(getattr(trainer, "datamodule", None))
-    if tokenizer is None and source and source.tokenizer:
-        tokenizer = Tokenizer(source.tokenizer)
-    if tokenizer is None:
-        return None, 0
-    if source and source.conventions:  # that model's special tokens and chat template
-        return tokenizer.with_conventions(source.conventions), source.conventions.start_token
+    from steadygpt.training.text.own_tokenizer import tokenizer_without_text
 
-    # Start from the end-of-text token, if the network has an embedding for it. It has none if
-    # `Tokenizer` had to add that token to the user's vocabulary.
-    network_vocab_size = module.hparams.get("vocab_size", tokenizer.vocab_size)
-    start_token = tokenizer.end_of_text if tokenizer.end_of_text < network_vocab_size else 0
-    return tokenizer, start_token
-
-
-def _tokenizer_in(data: object) -> Tokenizer | None:
-    """Convert the attribute `tokenizer` of a user's own data module, if it has one.
-
-    That may be a name like `bytes`, or an object of the library tokenizers or of transformers.
-    """
-    given: Any = getattr(data, "tokenizer", None)
-    given = getattr(given, "backend_tokenizer", given)  # unwrap a `transformers` tokenizer
-    if isinstance(given, str) and given not in LEARNED:
-        return named_tokenizer(given)
-    if hasattr(given, "to_str"):  # a `tokenizers.Tokenizer`, which this turns into JSON
-        return Tokenizer(given.to_str())
-    return None
+    return tokenizer_without_text(module)

@@ -8,6 +8,7 @@ from importlib.metadata import PackageNotFoundError
 from steadygpt import seams
 from steadygpt.data.card import DataCard
 from steadygpt.data.corpus import Corpus
+from steadygpt.data.library_versions import libraries_of
 from steadygpt.data.reader import Reader
 from steadygpt.data.reading.opening import installed_versions
 from steadygpt.data.settings import TextSettings
@@ -72,7 +73,7 @@ def _replaced_libraries(stored: Extras) -> dict[str, str]:
     The result maps each library's name to the version that the run had.
     """
     stored_card = stored.get("data")
-    versions = DataCard.from_dict(stored_card).libraries if stored_card else {}
+    versions = libraries_of(DataCard.from_dict(stored_card)) if stored_card else {}
     replaced = {}
     for name, version in versions.items():
         with suppress(PackageNotFoundError):  # skip a library that is no longer installed
