@@ -26,8 +26,7 @@ _NEEDLESS_WARNINGS = (
 )
 # Two options of glibc's `mallopt`.
 _M_TRIM_THRESHOLD = -1  # free memory up to this size is not given back to the system
-_M_MMAP_THRESHOLD = -3  # a block of this size or more is mapped afresh, and unmapped when freed
-_MEBIBYTE = 2**20
+_M_MMAP_MAX = -4  # how many large blocks may be mapped afresh, and unmapped when freed
 _BUFFERED_FILES = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
 
 
@@ -52,18 +51,11 @@ def keep_freed_memory() -> None:
     """
     if sys.platform != "linux":
         return
-    # Keeping larger blocks would fragment the heap, so they still get fresh pages each time.
-    largest_kept_bytes = 32 * _MEBIBYTE
-    # With huge pages, fresh memory is cheap, so only smaller blocks are worth keeping. `open`
-    # raises on a system without huge pages.
-    with suppress(OSError), open("/sys/kernel/mm/transparent_hugepage/enabled") as huge_pages:
-        if "[never]" not in huge_pages.read():
-            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-            largest_kept_bytes = 4 * _MEBIBYTE
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     with suppress(OSError, AttributeError):  # a C library other than glibc may lack `mallopt`
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, largest_kept_bytes)
-        libc.mallopt(_M_TRIM_THRESHOLD, 256 * _MEBIBYTE)  # the most free memory to hold on to
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)  # the most that it takes
 
 
 def import_lightning() -> None:

@@ -11,7 +11,7 @@ from steadygpt.model.family import FamilyNetwork
 from steadygpt.model.gpt import GPT
 from steadygpt.model.kernels.head_loss import head_loss
 
-SAMPLED_VOCAB_MULTIPLE = 128  # under autocast, the sampled head's rows are padded to a multiple
+SAMPLED_VOCAB_MULTIPLE = 128  # the sampled head's rows are padded to a multiple
 
 
 def sampled_loss(features: Tensor, weight: Tensor, targets: Tensor, share: float) -> Tensor:
@@ -39,9 +39,8 @@ def sampled_loss(features: Tensor, weight: Tensor, targets: Tensor, share: float
     head = torch.cat([weight.index_select(0, kept_tokens), corrections], 1)  # (kept, dim + 1)
     features = F.pad(features, (0, 1), value=1)  # (n, dim + 1)
 
-    # In 16 bits, a CPU builds a kernel for each new shape, so the head is padded to few sizes.
-    multiple = SAMPLED_VOCAB_MULTIPLE if torch.is_autocast_enabled(weight.device.type) else None
-    return head_loss(features, head, target_indices, vocab_multiple=multiple)
+    # A CPU builds a kernel for each new shape, so the head is padded to few sizes.
+    return head_loss(features, head, target_indices, vocab_multiple=SAMPLED_VOCAB_MULTIPLE)
 
 
 @dataclass

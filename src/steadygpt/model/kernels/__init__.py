@@ -14,11 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from steadygpt.errors import require_at_least
-from steadygpt.model.kernels import cpu, few_rows, gpu
+from steadygpt.model.kernels import cpu, few_rows, gpu, products
 
 
 class Linear(nn.Linear):
-    """`nn.Linear`, with one quicker way for mixed precision and one for generating on a CPU."""
+    """`nn.Linear`, with quicker ways for mixed precision and for fp32 on a CPU."""
 
     # The weight in 16 bits, for training. Whoever sets it keeps it up to date. It is no buffer,
     # since DDP would send a buffer with every batch.
@@ -32,6 +32,8 @@ class Linear(nn.Linear):
             return F.linear(x, gpu.with_gradient_to(self.weight, cast_weight), self.bias)
         if few_rows.is_bound_by_reading(x, self.weight):  # a few rows, as in generation
             return few_rows.linear_on_all_cores(x, self.weight, self.bias)
+        if products.suits_onednn(x, self.weight.T):
+            return products.OneDnnLinear.apply(x, self.weight, self.bias)
         return F.linear(x, self.weight, self.bias)
 
     def _cast_for_training(self) -> Tensor | None:
@@ -135,8 +137,11 @@ def causal_attention(
     With a KV cache there are more keys than queries, and the queries are those of the last tokens.
     With a `window`, a query sees only that many keys, its own included.
     """
+    is_whole_sequence = q.size(2) == k.size(2) and window is None
+    if is_whole_sequence and cpu.prefers_products(q, dropout_rate):
+        return cpu.attention_by_products(q, k, v, dropout_rate)
     if q.is_cpu and torch.is_autocast_enabled("cpu"):
-        # On a CPU, attention's backward pass is twice as quick in fp32 as in 16 bits.
+        # On a CPU, the fused attention's backward pass is twice as quick in fp32 as in 16 bits.
         with torch.autocast("cpu", enabled=False):
             mixed = causal_attention(q.float(), k.float(), v.float(), dropout_rate, window)
             return mixed.type_as(q)
@@ -160,8 +165,6 @@ def causal_attention(
         mask = _causal_mask(queries, keys, q.device)
     is_causal = mask is None and queries == keys
 
-    if dropout_rate and is_causal and cpu.takes(q):  # in fp32 on a CPU, and not compiled
-        return cpu.causal_attention_with_dropout(q, k, v, dropout_rate)
     if dropout_rate and gpu.refuses_dropout(q, k, v):  # on Apple's GPU
         if mask is None:
             mask = _causal_mask(queries, keys, q.device)

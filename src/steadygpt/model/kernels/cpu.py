@@ -1,11 +1,18 @@
-"""Quicker ways on a CPU in fp32, where torch composes an operation from many small ones."""
+"""Quicker ways on a CPU for dropout, attention, RoPE and RMSNorm."""
 
 import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from steadygpt.support.devices import has_quick_bf16
+
+# Attention by products holds its weights for the backward pass, and those grow with the square of
+# the context. Up to this length they take no more memory than a block's other activations.
+LONGEST_HELD_CONTEXT = 1024
+HAS_QUICK_BF16 = has_quick_bf16()  # a constant, since the compiler cannot trace the question
 DROPOUT_LEVELS = 2**16  # the rate is rounded to a multiple of 1 / DROPOUT_LEVELS
 
 
@@ -22,6 +29,8 @@ def dropout(x: Tensor, rate: float) -> Tensor:
 
     Drawing random bits is the slowest part of dropout.
     """
+    if torch.compiler.is_compiling():  # the compiler draws and fuses its own
+        return F.dropout(x, rate)
     # Give each element a random int16, its "level". One random int64 supplies four levels.
     draw_count = math.ceil(x.numel() / 4)
     lowest_int64 = -(2**63)  # from here up, so that all 64 bits are random
@@ -36,26 +45,50 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     scale = DROPOUT_LEVELS / kept_levels  # so that the mean of x stays the same
     # The mask is 0 for a dropped element, and `scale` for a kept one.
     mask = levels.float().ge_(lowest_kept_level).mul_(scale)
-    return x * mask
+    return (x * mask).type_as(x)
 
 
-def causal_attention_with_dropout(q: Tensor, k: Tensor, v: Tensor, rate: float) -> Tensor:
-    """Compute attention step by step, with the quicker `dropout` above.
+def prefers_products(q: Tensor, dropout_rate: float) -> bool:
+    """Tell whether `attention_by_products` is quicker than torch's attention for these queries."""
+    if not q.is_cpu:
+        return False
+    if q.dtype == torch.bfloat16:
+        return q.size(2) <= LONGEST_HELD_CONTEXT and HAS_QUICK_BF16
+    # The fused attention has no dropout, so torch too would hold all the weights.
+    return dropout_rate > 0 and takes(q)
 
-    The CPU's fused attention has no dropout, so torch too would take these steps. `q`, `k` and `v`
-    are (batch, heads, time, head_dim), and `k` and `v` may have fewer heads.
+
+def attention_by_products(q: Tensor, k: Tensor, v: Tensor, dropout_rate: float) -> Tensor:
+    """Compute causal attention as two matrix products with a softmax between them.
+
+    `q`, `k` and `v` are (batch, heads, time, head_dim), and `k` and `v` may have fewer heads.
+    The queries go in slices, each against the keys up to its end, which skips most masked scores.
     """
-    _, heads, length, head_dim = q.shape
-    if k.size(1) != heads:  # give each query head its own copy of the shared keys and values
-        group_size = heads // k.size(1)
-        k = k.repeat_interleave(group_size, dim=1)
-        v = v.repeat_interleave(group_size, dim=1)
-    future_mask = q.new_full((length, length), -torch.inf).triu_(1)  # -inf for each later key
-    # scores = future_mask + q @ k.T / sqrt(head_dim). `baddbmm` takes a single batch dimension.
-    scaled_q = (q * head_dim**-0.5).flatten(0, 1)  # (batch * heads, time, head_dim)
-    scores = torch.baddbmm(future_mask, scaled_q, k.flatten(0, 1).mT)  # (batch * heads, time, time)
-    weights = dropout(scores.softmax(-1), rate)
-    return (weights @ v.flatten(0, 1)).unflatten(0, (-1, heads))
+    batch, heads, length, head_dim = q.shape
+    group_size = heads // k.size(1)  # the query heads that share one key and value head
+    keys = k.flatten(0, 1)  # (batch * kv_heads, time, head_dim)
+    values = v.flatten(0, 1)
+    queries_per_slice = 128 if length <= 256 else 256  # as measured
+
+    mixed_slices = []
+    end = 0
+    for query_slice in q.split(queries_per_slice, dim=2):
+        count = query_slice.size(2)
+        start = end
+        end += count
+        # A group's query heads stand one above the other, so that they meet their keys together.
+        queries = query_slice.reshape(len(keys), group_size * count, head_dim)
+        future = q.new_full((count, end), -torch.inf).triu_(start + 1)  # -inf for each later key
+        future = future.repeat(group_size, 1)
+        # scores = future + queries @ keys.T / sqrt(head_dim)
+        scores = torch.baddbmm(future, queries, keys[:, :end].mT, alpha=head_dim**-0.5)
+        weights = scores.softmax(-1)  # (batch * kv_heads, group_size * count, end)
+        if dropout_rate:
+            weights = dropout(weights, dropout_rate)
+        mixed = (weights @ values[:, :end]).view(batch, heads, count, head_dim)
+        mixed_slices.append(mixed.transpose(1, 2))
+    # Joined as (batch, time, heads, head_dim), which is the order that the next layer reads.
+    return torch.cat(mixed_slices, dim=1).transpose(1, 2)
 
 
 def rotate(pairs: Tensor, rope: Tensor) -> Tensor:

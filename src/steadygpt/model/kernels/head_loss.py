@@ -2,7 +2,7 @@
 
 Logits are (tokens, vocabulary), by far the largest activation of a small model. The gradient of
 the cross-entropy is known as soon as a slice's logits are, so each slice is used up at once and
-its buffer is reused. Negative targets mark padding and add nothing.
+its memory is reused. Negative targets mark padding and add nothing.
 """
 
 import math
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steadygpt.model.architecture import rows_of_logits
+from steadygpt.model.kernels.products import multiply
 
 # Tensor cores want aligned sizes. Only the working copy is padded, never the parameter.
 GPU_VOCAB_MULTIPLE = 64
@@ -126,7 +127,7 @@ def _head_gradient(grad_logits: Tensor, x: Tensor) -> Tensor:
     loss scale would not help, since that scale and the mean over tokens are applied only later.
     """
     if x.dtype != torch.float16:
-        return grad_logits.T @ x
+        return multiply(grad_logits.T, x)
     # Each logit's gradient lies between -1 and 1, so the sums of |x| bound the result.
     largest_result = x.abs().sum(0, dtype=torch.float32).max()
     # Halve x until that bound is safe, which changes no digit. Then scale the result back in fp32.
@@ -154,7 +155,6 @@ class _HeadLoss(torch.autograd.Function):
         is_scored = (targets >= 0).unsqueeze(1)  # (n, 1)
         inputs = features.to(head.dtype)
         targets = targets.clamp(min=0).unsqueeze(1)  # (n, 1). `is_scored` masks the clamped ones
-        logits_buffer = inputs.new_empty(min(rows, len(inputs)), len(head))
         losses = inputs.new_empty(len(inputs), 1, dtype=sum_dtype)
         grad_head: Tensor | None = None
         is_weight_frozen = not ctx.needs_input_grad[1]  # input 1 is `weight`
@@ -165,22 +165,15 @@ class _HeadLoss(torch.autograd.Function):
         for start in range(0, len(inputs), rows):
             part = slice(start, start + rows)
             x = inputs[part]
-            logits = torch.mm(x, head.T, out=logits_buffer[: len(x)])
             losses[part], grad_logits = cross_entropy(
-                logits, targets[part], len(weight), with_gradients
+                multiply(x, head.T), targets[part], len(weight), with_gradients
             )
-            if not with_gradients:
-                continue
-            torch.mm(grad_logits, head, out=grad_inputs[part])
-            if is_weight_frozen:
-                continue
-            # Add this slice's share of the head's gradient.
-            if grad_head is None:
-                grad_head = _head_gradient(grad_logits, x).to(sum_dtype)
-            elif head.dtype == sum_dtype:  # no cast is needed, so add in place and save memory
-                grad_head.addmm_(grad_logits.T, x)
-            else:
-                grad_head.add_(_head_gradient(grad_logits, x))
+            if with_gradients:
+                grad_inputs[part] = multiply(grad_logits, head)
+            if with_gradients and not is_weight_frozen:
+                share = _head_gradient(grad_logits, x)
+                grad_head = share.to(sum_dtype) if grad_head is None else grad_head.add_(share)
+            del grad_logits  # so that the next slice's logits get this memory
 
         if with_gradients:
             # Drop the rows that only pad the vocabulary.

@@ -1,0 +1,87 @@
+"""Matrix products in fp32, through oneDNN on the CPUs where that is quicker than torch's choice.
+
+torch multiplies fp32 matrices with MKL, which leaves AVX-512 unused on AMD's CPUs. oneDNN comes
+with torch too, and is over twice as quick there. It rounds nothing to fewer bits.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steadygpt.support.devices import CPU, device_name
+
+FEWEST_MULTIPLY_ADDS = 2**23  # in a smaller product, oneDNN's set-up costs more than it saves
+
+
+@cache
+def _is_onednn_quicker() -> bool:
+    """Tell whether this is the kind of CPU on which oneDNN was measured to be quicker."""
+    return (
+        torch.backends.mkl.is_available()
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and "AMD" in device_name(CPU)
+    )
+
+
+def suits_onednn(a: Tensor, b: Tensor) -> bool:
+    """Tell whether oneDNN should compute a (..., rows, inner) @ b (inner, columns)."""
+    return (
+        a.is_cpu
+        and a.ndim > 1
+        and a.dtype == b.dtype == torch.float32
+        and not torch.compiler.is_compiling()
+        and a.numel() * b.size(1) >= FEWEST_MULTIPLY_ADDS
+        and not torch.is_autocast_enabled("cpu")
+        and bool(torch.backends.mkldnn.enabled)
+        and _is_onednn_quicker()
+    )
+
+
+def multiply(a: Tensor, b: Tensor) -> Tensor:
+    """Compute a (rows, inner) @ b (inner, columns), where no gradient is needed."""
+    if not suits_onednn(a, b):
+        return a @ b
+    # oneDNN takes either layout on the right, but a transposed matrix on the left is copied first.
+    # So if `a` is transposed and the larger one, compute (b.T @ a.T).T, which copies `b` instead.
+    if not a.is_contiguous() and a.numel() > b.numel():
+        return _onednn_linear(b.T, a, None).T.contiguous()
+    return _onednn_linear(a, b.T, None)
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute `x @ weight.T + bias`. The other arguments say that no activation follows."""
+    # oneDNN has quick kernels only for a matrix without gaps, stored by rows or by columns.
+    if not weight.T.is_contiguous():
+        weight = weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class OneDnnLinear(torch.autograd.Function):
+    """`F.linear` through oneDNN, whose own operation has no backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Turn x (..., inputs) into (..., outputs)."""
+        _, weight_needs_grad, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if weight_needs_grad else None, weight)
+        return _onednn_linear(x, weight, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Compute the gradients of x, the weight and the bias, of those that need one."""
+        x, weight = ctx.saved_tensors
+        x_needs_grad, weight_needs_grad, bias_needs_grad = ctx.needs_input_grad
+        outputs, inputs = weight.shape
+        grad_rows = grad.reshape(-1, outputs).contiguous()  # (rows, outputs)
+        grad_x = grad_weight = grad_bias = None
+        if x_needs_grad:
+            grad_x = multiply(grad_rows, weight).view(*grad.shape[:-1], inputs)
+        if weight_needs_grad:
+            grad_weight = multiply(grad_rows.T, x.reshape(-1, inputs))
+        if bias_needs_grad:
+            grad_bias = grad_rows.sum(0)
+        return grad_x, grad_weight, grad_bias
