@@ -33,7 +33,7 @@ class Linear(nn.Linear):
         if few_rows.is_bound_by_reading(x, self.weight):  # a few rows, as in generation
             return few_rows.linear_on_all_cores(x, self.weight, self.bias)
         if products.suits_onednn(x, self.weight.T):
-            return products.OneDnnLinear.apply(x, self.weight, self.bias)
+            return products.linear(x, self.weight, self.bias)
         return F.linear(x, self.weight, self.bias)
 
     def _cast_for_training(self) -> Tensor | None:

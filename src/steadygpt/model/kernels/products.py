@@ -46,7 +46,7 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
         return a @ b
     # oneDNN takes either layout on the right, but a transposed matrix on the left is copied first.
     # So if `a` is transposed and the larger one, compute (b.T @ a.T).T, which copies `b` instead.
-    if not a.is_contiguous() and a.numel() > b.numel():
+    if a.T.is_contiguous() and a.numel() > b.numel():
         return _onednn_linear(b.T, a, None).T.contiguous()
     return _onednn_linear(a, b.T, None)
 
@@ -59,12 +59,18 @@ def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-class OneDnnLinear(torch.autograd.Function):
-    """`F.linear` through oneDNN, whose own operation has no backward pass."""
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute `F.linear` through oneDNN, with its gradients."""
+    rows = x.flatten(0, -2)  # (rows, inputs)
+    return _Linear.apply(rows, weight, bias).unflatten(0, x.shape[:-1])
+
+
+class _Linear(torch.autograd.Function):
+    """oneDNN's linear layer, with the backward pass that torch does not give it."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """Turn x (..., inputs) into (..., outputs)."""
+        """Turn x (rows, inputs) into (rows, outputs)."""
         _, weight_needs_grad, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if weight_needs_grad else None, weight)
         return _onednn_linear(x, weight, bias)
@@ -75,13 +81,7 @@ class OneDnnLinear(torch.autograd.Function):
         """Compute the gradients of x, the weight and the bias, of those that need one."""
         x, weight = ctx.saved_tensors
         x_needs_grad, weight_needs_grad, bias_needs_grad = ctx.needs_input_grad
-        outputs, inputs = weight.shape
-        grad_rows = grad.reshape(-1, outputs).contiguous()  # (rows, outputs)
-        grad_x = grad_weight = grad_bias = None
-        if x_needs_grad:
-            grad_x = multiply(grad_rows, weight).view(*grad.shape[:-1], inputs)
-        if weight_needs_grad:
-            grad_weight = multiply(grad_rows.T, x.reshape(-1, inputs))
-        if bias_needs_grad:
-            grad_bias = grad_rows.sum(0)
+        grad_x = multiply(grad, weight) if x_needs_grad else None
+        grad_weight = multiply(grad.T, x) if weight_needs_grad else None
+        grad_bias = grad.sum(0) if bias_needs_grad else None
         return grad_x, grad_weight, grad_bias
