@@ -6,9 +6,10 @@ from typing import Any
 
 from jsonargparse import Namespace
 
+from steadygpt.cli.model_names import expand_model_names
 from steadygpt.cli.parser import STOCK_KEYS
 from steadygpt.cli.parsing import known_keys
-from steadygpt.cli.request import Request, expand_model_names
+from steadygpt.cli.request import Request
 from steadygpt.runs.checkpoint import Checkpoint
 from steadygpt.runs.experiment import Experiment
 from steadygpt.runs.finding import find_checkpoint

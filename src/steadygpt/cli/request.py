@@ -27,9 +27,8 @@ from steadygpt.data.tokens.vocabularies import LEARNED
 from steadygpt.errors import UserError
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.saved_settings import NOT_SAVED, is_module_of_addon
-from steadygpt.runs.settings import flatten
 from steadygpt.seams.choosing import ChoosesSettings
-from steadygpt.support import display, ranks
+from steadygpt.support import ranks
 from steadygpt.support.limits import check_limits
 from steadygpt.support.places import Place, scrubbed
 from steadygpt.support.startup import quieten_lightning
@@ -40,10 +39,6 @@ if TYPE_CHECKING:
     from steadygpt.runs.checkpoint import Checkpoint
 
 TEXT_KEYS = ("data.path", "data.val_path", "data.test_path")
-_TOKENIZER_HINT = (
-    "data.tokenizer takes bytes, char, bpe, a tokenizer.json, a run, a model's folder, "
-    "or a model of the hub as OWNER/NAME."
-)
 
 
 class AssumedHardware(NamedTuple):
@@ -180,7 +175,13 @@ def read_request(command: str, typed: list[str], description: str = "") -> Reque
         elif prints_config:
             parser.parse_args(words)  # which prints the config, and exits
 
-    expand_model_names(request)
+    if stated_models(request):
+        from steadygpt.cli.model_names import expand_model_names
+
+        expand_model_names(request)
+        from steadygpt.cli.model_names import require_models
+
+        require_models(request)
     _check_request(request)
     return request
 
@@ -206,15 +207,7 @@ def _find_checkpoint(request: Request) -> None:
 
 
 def _check_request(request: Request) -> None:
-    """Refuse a missing model and a number beyond its limit, and warn of a repeated source."""
-    models = stated_models(request)
-    # Skip this with a checkpoint, which has its own weights and tokenizer, and with a class other
-    # than the built-in ones (`STOCK`), which may accept other names.
-    if models and not request.checkpoint and request.classes == STOCK:
-        from steadygpt.runs.names import require_model
-
-        for key, name in models.items():
-            require_model(name, request.root, _TOKENIZER_HINT if key == "data.tokenizer" else "")
+    """Refuse a number beyond its limit, and warn of a repeated source."""
     # Our own `model.*` and `data.*` are left out, since their rules in `settings.py` check them.
     check_limits("", {key: value for key, value in request.config.items() if key not in STOCK_KEYS})
     words = [argument for argument in request.arguments if isinstance(argument, str)]
@@ -231,31 +224,6 @@ def stated_models(request: Request) -> dict[str, str]:
             if isinstance(name, str) and name.lower() not in keywords:
                 models[key] = name
     return models
-
-
-def expand_model_names(request: Request) -> None:
-    """Replace a model's name in the config by its path: a run's name, `last` or `best`.
-
-    The run stores these settings, and by the time it is resumed the name may mean another run.
-    """
-    models = stated_models(request)
-    if not models:
-        return
-    from steadygpt.runs.names import OF_THE_NEWEST, model_path
-
-    saved = flatten(request.saved_settings)
-    for key, name in models.items():
-        # A resumed run keeps what it has stored, even if a newer run has taken that name.
-        if name == saved.get(key):
-            continue
-        path = model_path(name, request.root)
-        request.config[key] = path
-        means_newest_run = name in OF_THE_NEWEST and path != name  # `last` or `best`
-        if means_newest_run and request.config.auto_resume:
-            raise UserError(
-                f"{key} is {name}, which will mean this run itself when --auto_resume repeats the "
-                f"command. Set it to {display.quoted(path)}."
-            )
 
 
 def seed_of(request: Request) -> int:

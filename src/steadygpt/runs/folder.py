@@ -3,7 +3,7 @@
 import errno
 import os
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from steadygpt.errors import UserError
 from steadygpt.runs import layout
 from steadygpt.seams.storage import StopSignal, storage_for
 from steadygpt.support import display, locks
-from steadygpt.support.files import LOGS, PARTIAL_SUFFIX, atomic_copy, make_folder, move, write_text
+from steadygpt.support.files import LOGS, PARTIAL_SUFFIX, write_text
 from steadygpt.support.held_folders import holding
 
 # The tags of a run's TensorBoard log. One that ends in a slash begins the tags of several curves.
@@ -181,21 +181,6 @@ class RunFolder:
         storage = storage_for(self.path)
         if storage:
             storage.send_soon(self.path)
-
-    def set_aside(self, files: Collection[Path]) -> Path:
-        """Move checkpoints out of a resumed run's way, and return the new folder that holds them.
-
-        A run that resumes from an earlier step would overwrite them. The config and the record are
-        copied along, since they describe those checkpoints.
-        """
-        folder = layout.next_set_aside(self.path)
-        make_folder(folder)
-        for description in (self.config, self.record):
-            if description.exists():
-                atomic_copy(description, folder / description.name)
-        for file in files:
-            move(file, folder / file.name)
-        return folder
 
 
 def _versions(root: Path) -> dict[int, Path]:

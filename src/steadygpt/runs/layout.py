@@ -1,7 +1,6 @@
 """The names of the files that a run writes. Any other file in its folder is someone else's."""
 
 import re
-from collections.abc import Iterable
 from pathlib import Path
 
 LOCK = ".lock"  # held by the one process that writes the run
@@ -44,18 +43,3 @@ def is_record(run: Path, path: Path) -> bool:
     """Tell whether `path` describes the run: its record, timings, config or TensorBoard log."""
     has_such_a_name = path.name in (RECORD, TIMING, CONFIG) or path.name.startswith(EVENTS)
     return path.parent == run and has_such_a_name
-
-
-def next_set_aside(run: Path, remote_files: Iterable[Path] = ()) -> Path:
-    """Return the first `set_aside_N` that neither exists here nor holds one of `remote_files`.
-
-    Checkpoints that are in a run's way are moved there. `remote_files` are the local paths of what
-    a remote storage holds of the run.
-    """
-    remote_folders = {path.parent for path in remote_files}
-    number = 1
-    while True:
-        folder = run / CHECKPOINTS / f"{SET_ASIDE}{number}"
-        if folder not in remote_folders and not folder.exists():
-            return folder
-        number += 1

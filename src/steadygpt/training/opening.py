@@ -1,16 +1,11 @@
 """Opening the folder that a run trains in, once the disk is seen to have room for it."""
 
 import math
-import os
-import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from steadygpt.errors import UserError, agreed
 from steadygpt.runs.folder import RunFolder
 from steadygpt.seams.callbacks import GoesBack
-from steadygpt.support.places import stands_for_url
-from steadygpt.training import distributed
 from steadygpt.training.checkpoints.keeping import TopK
 from steadygpt.training.checkpoints.saving import require_room
 from steadygpt.training.failures import explaining_failures
@@ -24,7 +19,6 @@ if TYPE_CHECKING:
 
 COPIES_OF_A_WEIGHT = 3  # in a checkpoint: itself, and the optimizer's two moments
 OTHER_CHECKPOINT_BYTES = 100_000  # the settings, the data card and the callbacks' state
-SHARED_DISK_DELAY_SECONDS = 60  # a network filesystem may take this long to show a new file
 
 
 def open_folder(run: "Run", held: ExitStack) -> RunFolder | None:
@@ -93,18 +87,3 @@ def full_checkpoints(run: "Run") -> int:
     if run.callback(GoesBack):  # it keeps a checkpoint to go back to if the loss diverges
         count += 1
     return count
-
-
-def require_shared(folder: RunFolder) -> None:
-    """Refuse a job in which some machine cannot see the folder, since it could never resume."""
-    # The first process has written the config, so wait for that file to show here.
-    deadline = time.monotonic() + SHARED_DISK_DELAY_SECONDS
-    while not folder.config.exists() and time.monotonic() < deadline:
-        time.sleep(0.5)
-        with suppress(OSError):  # the parent folder may not be visible yet either
-            os.listdir(folder.path.parent)  # makes NFS refresh its cached listing
-    if distributed.in_any(not folder.config.exists()):
-        # A run in remote storage trains in a local copy, which lies in the cache.
-        setting = "STEADYGPT_CACHE" if stands_for_url(folder.path) else "trainer.default_root_dir"
-        remedy = f"Set {setting} to a folder that they share."
-        raise agreed(UserError(f"Not every machine can see {folder.path}. {remedy}"))

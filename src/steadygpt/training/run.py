@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.strategies import ParallelStrategy
 
 from steadygpt import seams
 from steadygpt.errors import Diverged, Interrupted, RunError
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.record import RunResult
 from steadygpt.runs.saved_settings import without_secrets
-from steadygpt.runs.settings import OF_ONE_LAUNCH, flatten
 from steadygpt.seams.callbacks import Closing, GoesBack, Row, SeesEnding, SeesPlan
 from steadygpt.seams.storage import storage_for
 from steadygpt.support.places import Place
@@ -24,7 +24,6 @@ from steadygpt.training import distributed
 from steadygpt.training.callbacks import callbacks_of, find, require
 from steadygpt.training.checkpoints.keeping import LastCheckpoint
 from steadygpt.training.checkpoints.saving import store_of
-from steadygpt.training.distributed.launching import joined, require_agreement
 from steadygpt.training.failures import explaining_failures
 from steadygpt.training.logs.closing import print_interruption, print_summary
 from steadygpt.training.logs.plan import PlanPrinter
@@ -33,7 +32,7 @@ from steadygpt.training.logs.samples import TextSamples
 from steadygpt.training.logs.tensorboard import date_event_files_before_now, keep_loggers_inside
 from steadygpt.training.logs.timekeeper import write_timing
 from steadygpt.training.network.building import materialize, wants_compiling
-from steadygpt.training.opening import open_folder, require_shared
+from steadygpt.training.opening import open_folder
 from steadygpt.training.overrides import has_hook, is_gpt_module, overrides
 from steadygpt.training.resume.planning import plan_steps
 from steadygpt.training.resume.steps import Steps
@@ -44,15 +43,6 @@ from steadygpt.training.text.on_disk import text_of
 from steadygpt.training.trainer import as_list
 
 Kind = TypeVar("Kind")
-
-# Each machine may have its own place for these. The tokens are compared instead.
-_OF_ONE_MACHINE = (
-    "data.path",
-    "data.val_path",
-    "data.test_path",
-    "data.tokenizer",
-    "model.init_from",
-)
 
 
 class Run:
@@ -125,7 +115,11 @@ class Run:
         if is_planned_ahead:
             self._plan()
 
-        with joined(trainer, transfers=is_remote), ExitStack() as held:
+        with ExitStack() as held:
+            if isinstance(trainer.strategy, ParallelStrategy):
+                from steadygpt.training.distributed.launching import joined
+
+                held.enter_context(joined(trainer, transfers=is_remote))
             with explaining_failures(None):
                 if not is_planned_ahead:
                     _prepare_data(self.data, trainer)
@@ -133,7 +127,10 @@ class Run:
                 # A strategy that shards gives each process only its share of the first weights.
                 if is_gpt_module(self.module) and not hasattr(trainer.strategy, "shard"):
                     materialize(self.module)
-                require_agreement(self._facts_to_agree_on())
+                if distributed.are_several():
+                    from steadygpt.training.distributed.launching import require_agreement
+
+                    require_agreement(self)
                 folder = None if is_trial else self._open_folder(held)
             # With no folder and no trial, the resumed run has ended already.
             if folder:
@@ -177,18 +174,6 @@ class Run:
         for addon in seams.addons_with(SeesPlan):
             self.rows_of_addons += addon.on_planned(self)  # for the printed plan
 
-    def _facts_to_agree_on(self) -> dict[str, Any]:
-        """Collect what must be the same in all of a job's processes."""
-        may_differ = OF_ONE_LAUNCH + _OF_ONE_MACHINE  # settings that a resume drops, and paths
-        settings = flatten(self.settings)
-        text = text_of(self.trainer)
-        return {
-            "the step to resume from": self.checkpoint.step if self.checkpoint else None,
-            **{key: value for key, value in settings.items() if key not in may_differ},
-            "the tokens' hash": text.card.tokens_sha256[:12] if text else None,
-            "the run's length": self.state.length,
-        }
-
     def _open_folder(self, held: ExitStack) -> RunFolder | None:
         """Have the first process open the folder, and give it to the others.
 
@@ -225,7 +210,10 @@ class Run:
         """
         trainer = self.trainer
         with explaining_failures(folder, self.checkpoint):
-            require_shared(folder)  # every machine must see it
+            if distributed.are_several():
+                from steadygpt.training.distributed.launching import require_shared
+
+                require_shared(folder)
             self.state.folder = folder
             self.has_steps_left = True
             if self.settings["trainer"]["logger"] is not False and not trainer.barebones:

@@ -23,7 +23,7 @@ from filelock import Timeout
 from steadygpt.addons.buckets import lease, remote
 from steadygpt.addons.buckets.remote import Listing
 from steadygpt.data import cache
-from steadygpt.runs import layout
+from steadygpt.runs import layout, setting_aside
 from steadygpt.runs.layout import CHECKPOINTS, LAST, RECORD
 from steadygpt.seams.storage import WhichCheckpoints
 from steadygpt.support import locks
@@ -224,7 +224,7 @@ def _go_on_from_copy(run: Path, remote_files: Listing) -> None:
     changed_there = {
         path: info for path, info in remote_files.items() if remote.has_changed_there(path, info)
     }
-    aside = layout.next_set_aside(run, remote_files)
+    aside = setting_aside.next_set_aside(run, remote_files)
     has_forked = run / CHECKPOINTS / LAST in changed_there  # both machines have trained further
     for path, info in changed_there.items():
         with remote.temporary_download(path) as download:
@@ -249,7 +249,7 @@ def _go_on_from_storage(run: Path, remote_files: Listing) -> None:
     Unsent files that would be in the way are moved into a `set_aside_N` folder.
     """
     unsent = _unsent_files(run, remote_files)
-    aside = layout.next_set_aside(run, remote_files)
+    aside = setting_aside.next_set_aside(run, remote_files)
     has_unsent_checkpoints = any(layout.is_live_checkpoint(run, path) for path in unsent)
     for path in unsent:
         # A record, like run.json, is worth keeping only beside the checkpoints that it describes.

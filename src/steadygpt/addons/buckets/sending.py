@@ -18,7 +18,7 @@ from typing import Any
 
 from steadygpt.addons.buckets import mirror, remote
 from steadygpt.addons.buckets.remote import Listing, Synced
-from steadygpt.runs import layout
+from steadygpt.runs import layout, setting_aside
 from steadygpt.support.display import short
 from steadygpt.support.files import PARTIAL_SUFFIX, stamp
 
@@ -105,7 +105,7 @@ class Sender:
             if path.suffix == ".ckpt":
                 existing_file = remote.listing(path)  # {path: info}, or {} if there is none
                 if existing_file and not self._is_known(path, existing_file):
-                    aside = layout.next_set_aside(self.run, remote_files) / path.name
+                    aside = setting_aside.next_set_aside(self.run, remote_files) / path.name
                     _rename(storage, name_of(path), name_of(aside))
                     remote_files[aside] = existing_file[path]  # so that its folder counts as taken
                     log.info("Someone else's %s was moved to %s.", path.name, short(aside))

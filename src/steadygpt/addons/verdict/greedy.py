@@ -17,6 +17,7 @@ from steadygpt.data.tokens.tokenizer import Tokens
 from steadygpt.inference.language_model import LanguageModel
 from steadygpt.model.probe import evaluating
 from steadygpt.model.protocol import splits_at_head
+from steadygpt.training.distributed import is_sharded_network
 
 LEAD_IN_TOKENS = 32  # that stand before a repeated line, and before each window's first new token
 BATCH_TOKENS = 1024
@@ -109,8 +110,7 @@ def _likeliest(network: nn.Module, inputs: Tensor, vocab_size: int) -> Tensor:
     """
     # The head can be called on its own only if the network offers that, and FSDP has not sharded
     # the weights, which it gathers only in `forward`.
-    is_sharded = hasattr(network, "reshard")
-    if is_sharded or not splits_at_head(network):
+    if is_sharded_network(network) or not splits_at_head(network):
         return network(inputs)[..., :vocab_size].argmax(-1)
     # A long chat's logits would take gigabytes at once, so the head gets a few positions at a time.
     positions_at_once = max(1, BATCH_TOKENS // len(inputs))

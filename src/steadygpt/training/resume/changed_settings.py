@@ -4,6 +4,8 @@ An entry is a dict: an optimizer's parameter group, or a scheduler's state. A li
 all the groups first, and then the schedulers.
 """
 
+import logging
+from collections.abc import MutableMapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,23 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from steadygpt.runs.checkpoint_file import OUR_KEY
 from steadygpt.runs.settings import cannot_resume
+from steadygpt.settings import RULES
+from steadygpt.support.declaring import Decides, OnResume
 from steadygpt.training.resume.optimizer_state import Entry, settings_as_text
+
+log = logging.getLogger(__name__)
+
+
+# Under Muon, a resumed run keeps these settings as they were when it began. They are the model's
+# training settings that may not change on a resume, except the two that the optimizer's own stored
+# state answers for.
+_FIXED_UNDER_MUON = [
+    key.removeprefix("model.")
+    for key, rule in RULES.items()
+    if (rule.decides, rule.resume) == (Decides.RECIPE, OnResume.FIXED)
+    and key not in ("model.optimizer", "model.decay_all")
+    and key.startswith("model.")
+]
 
 
 def apply_changed_settings(
@@ -91,3 +109,16 @@ def _update_entry(saved: Entry, old_settings: dict[str, str], new: Entry) -> Non
         peak_ratio = new["initial_lr"] / saved["initial_lr"]
         changes["lr"] = saved["lr"] * peak_ratio
     saved.update(changes)
+
+
+def keep_muon_settings(settings: MutableMapping[str, Any], checkpoint: dict[str, Any]) -> None:
+    """Give a resumed Muon run back each setting that may not change.
+
+    Some of those, like `muon_split_qkv`, decide the layout of the optimizer's saved state.
+    """
+    # The command line refuses a change of these settings, but a user's own Trainer does not.
+    saved = checkpoint.get("hyper_parameters", {})
+    for name in _FIXED_UNDER_MUON:
+        if name in saved and settings.get(name) != saved[name]:
+            log.warning("The run keeps %s=%s, as it was begun.", name, saved[name])
+            settings[name] = saved[name]

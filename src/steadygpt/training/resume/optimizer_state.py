@@ -1,33 +1,18 @@
 """Resuming any optimizer and scheduler exactly, while a setting that was changed still applies."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from steadygpt.runs.checkpoint_file import OUR_KEY
-from steadygpt.settings import RULES
-from steadygpt.support.declaring import Decides, OnResume
 from steadygpt.training import loop
 from steadygpt.training.callbacks import require_logged
 
 Entry = dict[str, Any]  # an optimizer's parameter group, or a scheduler's state
 
 _NOT_SETTINGS = ("params", "last_epoch", "_step_count", "_last_lr")  # the other keys of an entry
-# Under Muon, a resumed run keeps these settings as they were when it began. They are the model's
-# training settings that may not change on a resume, except the two that the optimizer's own stored
-# state answers for.
-_FIXED_UNDER_MUON = [
-    key.removeprefix("model.")
-    for key, rule in RULES.items()
-    if (rule.decides, rule.resume) == (Decides.RECIPE, OnResume.FIXED)
-    and key not in ("model.optimizer", "model.decay_all")
-    and key.startswith("model.")
-]
 _AT_VALIDATION = "validation"  # an interval that Lightning does not know, and so leaves to us
-
-log = logging.getLogger(__name__)
 
 
 def settings_as_text(entry: Mapping[str, Any]) -> dict[str, str]:
@@ -55,21 +40,12 @@ class OptimizerState(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Keep a resumed checkpoint until `on_fit_start`, when the optimizer has been built.
-
-        A Muon run also gets back each setting that may not change on a resume. Some of those, like
-        `muon_split_qkv`, decide the layout of the optimizer's saved state.
-        """
+        """Keep a resumed checkpoint until `on_fit_start`, when the optimizer has been built."""
         self._checkpoint = checkpoint if loop.is_resuming(trainer) else None
-        settings = pl_module.hparams
-        if not (self._checkpoint and settings.get("optimizer") == "muon"):
-            return
-        # The command line refuses a change of these settings, but a user's own Trainer does not.
-        saved = checkpoint.get("hyper_parameters", {})
-        for name in _FIXED_UNDER_MUON:
-            if name in saved and settings.get(name) != saved[name]:
-                log.warning("The run keeps %s=%s, as it was begun.", name, saved[name])
-                settings[name] = saved[name]
+        if self._checkpoint and pl_module.hparams.get("optimizer") == "muon":
+            from steadygpt.training.resume.changed_settings import keep_muon_settings
+
+            keep_muon_settings(pl_module.hparams, checkpoint)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Record the optimizer's settings, and write any changed ones into a resumed checkpoint.

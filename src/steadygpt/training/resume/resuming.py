@@ -20,6 +20,7 @@ from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.pruning import pruned_ending
 from steadygpt.runs.record import Status, progress_of, read_record, write_record
 from steadygpt.runs.rewinding import bring_top_k, later_files, make_last_checkpoint
+from steadygpt.runs.setting_aside import set_aside
 from steadygpt.support import display
 from steadygpt.support.terminal import lossy_output
 from steadygpt.support.timing import stopwatch
@@ -135,7 +136,7 @@ def rewind(folder: RunFolder, checkpoint: Checkpoint, is_new: bool) -> None:
         return
     later = later_files(folder, checkpoint)
     if later:
-        new_place = display.short(folder.set_aside(later))
+        new_place = display.short(set_aside(folder, later))
         log.info("Moved %s to %s.", display.counted(len(later), "later checkpoint"), new_place)
     make_last_checkpoint(folder, checkpoint)
 
