@@ -110,7 +110,10 @@ def test_the_other_commands_take_the_same_device_and_say_why(project, steady, un
 @pytest.mark.parametrize("name", OVERLAYS)
 @pytest.mark.parametrize("machine", ["mac", "macos 14, torch 2.13", "old driver"])
 def test_an_overlay_takes_two_cpu_processes_where_the_gpu_cannot_serve(project, machine, name):
-    with MACHINES[machine][0](), mock.patch("steadygpt.training.run.joined") as joining:
+    with (
+        MACHINES[machine][0](),
+        mock.patch("steadygpt.training.distributed.launching.joined") as joining,
+    ):
         joining.side_effect = KeyError  # the other processes would not be simulated
         with pytest.raises(KeyError):
             project.fit("--config", f"configs/{name}.yaml", "--trainer.accelerator=auto")

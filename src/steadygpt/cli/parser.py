@@ -77,11 +77,7 @@ def _class_of_group(arguments: list[Argument], group: str) -> type:
 
 
 def gpt_class_in(arguments: list[Argument]) -> Any:
-    """Return the class of `model.network` if it is a `GPT` that is built from our settings.
-
-    Settings like `model.n_layers` then still apply. None means the built-in GPT, or a network that
-    gets only the vocabulary's size and the context length.
-    """
+    """Return the class of `model.network` if it is a `GPT` that is built from our settings."""
     name = stated_class(arguments, "model.network")
     if not name:
         return None

@@ -110,8 +110,7 @@ class Request:
     def takes(self, key: str) -> bool:
         """Tell whether the command has this built-in `model.*` or `data.*` setting.
 
-        A user's class may lack it. And unless the class derives from the built-in one (in `STOCK`),
-        an argument of the same name may mean something else, so it does not count.
+        In a class that does not derive from ours, an argument of that name may mean something else.
         """
         group = key.partition(".")[0]
         return key in self.config and issubclass(self.classes[group], STOCK[group])

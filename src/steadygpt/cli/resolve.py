@@ -50,10 +50,7 @@ def seed_run(request: Request) -> None:
 
 
 def settle(request: Request) -> Start:
-    """Complete `request.config`, and make every check that needs no data.
-
-    Return what this launch starts with besides the settings: its device, any checkpoint, and more.
-    """
+    """Complete `request.config`, and make every check that needs no data."""
     config = request.config
     assumed = request.assumed_hardware  # set by a command that only plans a run
     device = assumed.device if assumed else settle_device(config, request.command)
@@ -96,11 +93,7 @@ def settle(request: Request) -> Start:
 
 
 def _adopt_model(request: Request, device: torch.device | None) -> "StoredModel | None":
-    """Write the sizes and the tokenizer of a checkpoint, or of `model.init_from`, into the config.
-
-    Return the model of `model.init_from` if the weights come from it, and else None. `validate`,
-    `test` and `predict` are refused if they have neither source of weights.
-    """
+    """Write the sizes and tokenizer of a checkpoint or a base into the config. Return any base."""
     base = None
     if request.checkpoint or request.config.get("model.init_from"):
         from steadygpt.cli.from_model import adopt_model
@@ -141,11 +134,7 @@ def _default_to_trained_context(request: Request) -> None:
 
 
 def _check_stored_settings(request: Request, stored: dict[str, Any]) -> list[Change]:
-    """Check the settings that the run will store, and return how a resume has changed them.
-
-    A secret is never saved, so a setting that had one must be given again. A change that a resumed
-    run cannot take is refused too.
-    """
+    """Refuse settings that lack a secret or cannot change, and return a resume's changes."""
     is_fit = request.command == "fit"
     needed_groups = ("model", "data", "trainer") if is_fit else ("model", "data")
     refuse_removed_secrets({group: stored[group] for group in needed_groups})
@@ -197,9 +186,7 @@ def _request_record(
 ) -> dict[str, Any]:
     """Build the record of the user's request, which each checkpoint stores.
 
-    `--auto_resume` recognizes the run by this record. It has the keys of the stated settings,
-    options like `--budget`, any `--name`, and the add-ons' notes on the base model. A resume
-    updates the checkpoint's record, while a new run or a branch starts a new record.
+    `--auto_resume` recognizes the run by it. A resume updates its record, and a branch starts anew.
     """
     record: dict[str, Any]
     if request.checkpoint and not request.is_branch:

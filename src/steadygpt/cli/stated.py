@@ -65,10 +65,7 @@ def _entries_of_arguments(arguments: list[Argument]) -> Iterator[tuple[str, obje
 def _entries_of_mapping(
     mapping: yaml.MappingNode, prefix: str = ""
 ) -> Iterator[tuple[str, object]]:
-    """Yield each dotted key of a nested mapping, with its value as typed.
-
-    A scalar's value is a string, even for a number. A list's value is a list of YAML nodes.
-    """
+    """Yield each dotted key of a nested mapping, with its value as text or as a list of nodes."""
     for key, value in mapping.value:
         if isinstance(value, yaml.MappingNode):
             yield from _entries_of_mapping(value, f"{prefix}{key.value}.")

@@ -54,11 +54,7 @@ class TextSettings(ReadingSettings):
 
     @cached_property
     def wants_examples(self) -> bool | None:
-        """Whether the user wants records read as examples, like chats (True), or as plain text.
-
-        None means that they have not said, so each record's fields decide. The setting
-        (`data.chats`) belongs to an add-on, so without that add-on this is None too.
-        """
+        """`data.chats`, which belongs to an add-on. With None, each record's fields decide."""
         addon = next(iter(seams.addons_with(BringsExamples)), None)
         return None if addon is None else addon.wants_examples(self)
 

@@ -67,10 +67,7 @@ def without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_pins(value: Any) -> Any:
-    """Remove the secrets of each URL in a nested value, and pin a download that had any.
-
-    A pin is a hash by which the download is found again in the cache, without the secret.
-    """
+    """Remove each URL's secrets, and pin a download by its hash, so that the cache finds it."""
     if isinstance(value, dict):
         return {name: _with_pins(item) for name, item in value.items()}
     if isinstance(value, list):

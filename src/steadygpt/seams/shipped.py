@@ -130,10 +130,7 @@ def refuse_deleted_public_name(public_name: str) -> None:
 
 
 def refuse_run_of_deleted_addon(stored: Stored, trains: bool = True) -> None:
-    """Refuse a stored run that was trained with an add-on which has since been deleted.
-
-    `trains` is False for a command that only scores the run. Scoring needs fewer of the add-ons.
-    """
+    """Refuse a stored run that needs a deleted add-on to train on, or else to be scored."""
     for name, entry in _not_working().items():
         is_needed = trains or entry.is_needed_to_score
         if is_needed and entry.is_used_by(stored):

@@ -98,11 +98,8 @@ def first_and_more(names: Sequence[str]) -> str:
 
 
 def short(path: Path) -> str:
-    """Write a path for a message: relative if it lies in the current folder, and else absolute.
-
-    The cache's copy of a file in a remote storage is written as that file's URL.
-    """
-    place = Place.of(path)  # maps a path in the cache back to its URL
+    """Write a path relative to the current folder if it lies there, and a copy as its URL."""
+    place = Place.of(path)
     if place.is_storage:  # like s3://
         return printable(str(place))
     path = path.absolute()
@@ -112,11 +109,7 @@ def short(path: Path) -> str:
 
 
 def command(*arguments: str | Path, module: str | None = None) -> str:
-    """Write a command line that the user can paste, with these arguments.
-
-    The command starts steadygpt in the way that the user started it. With a `module` like "pip",
-    the command is `python -m pip ...` instead, for the Python that is running now.
-    """
+    """Write a command to paste: of steadygpt as the user started it, or of a `module` like pip."""
     words = [short(word) if isinstance(word, Path) else printable(word) for word in arguments]
     is_activated = os.environ.get("VIRTUAL_ENV") == sys.prefix
     python = "python" if is_activated else short(Path(sys.executable))

@@ -53,10 +53,7 @@ def holding(folder: Path) -> Iterator[None]:
 
 
 def is_in_place(path: Path) -> bool:
-    """Tell whether it is safe to write to `path`, because its locked folder has not moved.
-
-    A path outside every locked folder is always safe.
-    """
+    """Tell whether `path` lies outside every locked folder, or in one that has not moved."""
     # Newest first: a folder that was locked later may stand at the path of an earlier, moved one.
     for held in _held_folders[::-1]:
         if any(path.is_relative_to(spelling) for spelling in held.spellings):

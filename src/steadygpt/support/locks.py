@@ -24,7 +24,6 @@ def acquire(path: Path, timeout: float) -> BaseFileLock:
     except OSError as error:
         if error.errno not in _NO_FLOCK:
             raise
-    # The error says that this filesystem has no `flock`.
     return _acquire_lease(path, timeout)
 
 

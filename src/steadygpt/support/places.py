@@ -193,10 +193,7 @@ def is_secret(name: str, value: object) -> bool:
 
 
 def scrubbed(settings: Any) -> Any:
-    """Copy nested settings for saving, without their secrets.
-
-    Each URL loses its credentials and query. An API key, token or password becomes `REMOVED`.
-    """
+    """Copy nested settings for saving, without any URL's secrets, API key or password."""
     if isinstance(settings, str):
         return Place(settings).saved  # a string that is no URL comes back unchanged
     if isinstance(settings, list):

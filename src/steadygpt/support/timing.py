@@ -150,11 +150,7 @@ class Stopwatch:
         return category
 
     def start(self, seconds_ago: float = 0.0) -> None:
-        """Start from zero in the category of start-up, unless it is running already.
-
-        `seconds_ago` is time that has passed before this call and counts too, like Python's own
-        start.
-        """
+        """Start from zero in the category of start-up, as of `seconds_ago`, unless it runs."""
         if self._is_running:
             return
         self._clock = Clock()
@@ -163,10 +159,7 @@ class Stopwatch:
         self._began = time.perf_counter() - seconds_ago
 
     def elapsed(self) -> float:
-        """Return the seconds since it was started, which count against a run's budget of time.
-
-        If it is not running, start-up was not timed, so return a typical start-up time instead.
-        """
+        """Return the seconds since it was started, or a typical start-up's if it is not running."""
         return time.perf_counter() - self._began if self._is_running else _USUAL_STARTUP_SECONDS
 
     def stop(self) -> None:

@@ -79,9 +79,8 @@ def build_module(
         arguments["family"] = asdict(checkpoint.family)
 
     text = text_in(data)
-    if text and text.has_corpus:  # our data module, with its files on this machine
-        # The LoRA add-on must train the embeddings of any tokens that the corpus adds. It returns
-        # the settings for that, which also go into the run's saved config.
+    if text and text.has_corpus:
+        # An add-on may work settings out from the text, which the run's saved config gets too.
         for addon in seams.addons_with(AddsAdapters):
             from_text = addon.settings_from_text(arguments, text)
             arguments |= from_text
@@ -101,9 +100,8 @@ def _build_if_safe_to_defer(
 ) -> LightningModule | None:
     """Build a `GPTModule` whose weights are made later, or return None if that is not safe.
 
-    The caller is inside `deferring_weights`, where a large network's tensors have no values. That
-    is not safe if the user's code may read or set them. With None, the random state is restored, so
-    that the caller can build the same network with its weights.
+    Inside `deferring_weights`, a large network's tensors have no values for the user's code to read
+    or set. With None, the random state is restored, so the same network can be built with them.
     """
     may_use_weights = (
         not is_gpt_module(module_class)
@@ -115,7 +113,6 @@ def _build_if_safe_to_defer(
         return None
     # The user may also have edited `GPTModule` itself, which only building it shows.
     random_state = torch.get_rng_state()
-    # `module_class(...)` raises if such an edit reads a weight that has no value yet.
     with suppress(RuntimeError, NotImplementedError):
         module = module_class(**arguments)
         if not module.weights_source.deferred:  # a small network gets its weights at once

@@ -4,8 +4,7 @@ Lightning can resume only at the end of an epoch, and we resume at any step. So 
 whole run as one long epoch, and this file keeps its counters and epoch hooks in line with the data.
 
 Some functions replace a method of one object, by `vars(object)[name] = ...`. That hides the class's
-method until the entry is deleted. They are `replace_train_loader`, `before_each_batch`,
-`take_over_sigterm`, `log_by_optimizer_step`, `skip_empty_hooks`, `without_logging` and `as_step`.
+method until the entry is deleted.
 """
 
 import signal
@@ -73,10 +72,7 @@ def restate_max_steps(trainer: Trainer, steps: int) -> None:
 
 
 def show_epochs(trainer: Trainer, epochs: int) -> None:
-    """Set `max_epochs` for progress bars to show, and keep the user's value for `restore`.
-
-    This does not end the run, since Lightning sees the whole run as one long epoch.
-    """
+    """Set `max_epochs` for progress bars to show, and keep the user's value for `restore`."""
     _stated_epochs.setdefault(trainer, trainer.max_epochs)
     trainer.fit_loop.max_epochs = epochs
 
@@ -107,10 +103,7 @@ def trainer_of(module: LightningModule) -> Trainer | None:
 
 
 def given_train_loader(trainer: Trainer) -> Any:
-    """Return the user's training loader, also after `replace_train_loader`.
-
-    The loader comes from the data module, the module or the arguments of `fit`, whichever has it.
-    """
+    """Return the user's training loader, wherever it is from, also after `replace_train_loader`."""
     source = trainer.fit_loop._data_source
     return type(source).dataloader(source)  # the class's method, which is never replaced
 
@@ -132,7 +125,6 @@ def _epoch_progress(epoch: int) -> dict[str, Any]:
 
 def _batch_progress(batches_done: int) -> dict[str, Any]:
     """Return Lightning's counters of batches, as they stand between two batches."""
-    # Lightning sees the whole run as one epoch, so the current epoch's counts are the totals.
     counts = dict.fromkeys(("ready", "started", "processed", "completed"), batches_done)
     return {"total": counts, "current": counts, "is_last_batch": False}
 
@@ -199,10 +191,7 @@ def before_each_batch(trainer: Trainer, hook: Callable[[], None]) -> None:
 
 
 def end_epoch(trainer: Trainer) -> None:
-    """Do what Lightning does at an epoch's end, in its order.
-
-    Lightning sees the whole run as one epoch, so it does not do this after each pass over the data.
-    """
+    """Do what Lightning does at an epoch's end, in its order."""
     connector = trainer._logger_connector
     connector.epoch_end_reached()
 
@@ -219,11 +208,7 @@ def end_epoch(trainer: Trainer) -> None:
 
 
 def start_epoch(trainer: Trainer, epoch: int, callbacks: list[Callback]) -> None:
-    """Count a new epoch, and call `on_train_epoch_start` of these callbacks and of the module.
-
-    Lightning calls that hook only once, since it sees the whole run as one epoch. A resume within
-    an epoch passes only the `callbacks` that save no state.
-    """
+    """Count a new epoch, and call `on_train_epoch_start` of these callbacks and of the module."""
     trainer.fit_loop.epoch_progress.load_state_dict(_epoch_progress(epoch))
     module = trainer.lightning_module
     module._current_fx_name = "on_train_epoch_start"  # or `self.log` would refuse the hook
@@ -334,10 +319,7 @@ def count_logged_steps(trainer: Trainer) -> None:
 
 
 def names_logged(trainer: Trainer) -> set[str]:
-    """Return the names that `self.log` has given a value in the loop that is running.
-
-    Our callbacks use this to tell the module's own metrics from the values that they supply.
-    """
+    """Return the names that `self.log` has given a value in the loop that is running."""
     names = set()
     for result in (trainer._results or {}).values():
         has_value = not result.has_reset
@@ -362,10 +344,7 @@ def epoch_sums(trainer: Trainer) -> dict[str, tuple[float, int]]:
 
 
 def epoch_metrics(trainer: Trainer) -> list[str]:
-    """Name the module's torchmetrics objects that training logs with `on_epoch`.
-
-    A checkpoint must hold their states, so that a run can be resumed within an epoch.
-    """
+    """Name the module's torchmetrics objects that training logs with `on_epoch`."""
     results = trainer.fit_loop.epoch_loop._results.values()
     names = [result.meta.metric_attribute for result in results if result.meta.on_epoch]
     return [name for name in names if name]  # a plain number has none

@@ -68,9 +68,9 @@ def lock(run: "Run", folder: RunFolder, held: ExitStack) -> None:
 def checkpoint_bytes(run: "Run") -> int:
     """Estimate the most bytes that one checkpoint takes, for the check of the disk's room."""
     weight_bytes = sum(weight.nbytes for weight in trained_parameters(run.module).values())
-    copies = COPIES_OF_A_WEIGHT  # the weight, and the optimizer's two moments
+    copies = COPIES_OF_A_WEIGHT
     if weight_average_of(run.trainer):
-        copies += 1  # the averaged weight
+        copies += 1
     text = text_of(run.trainer)
     tokenizer_bytes = len(text.corpus.tokenizer.definition.encode()) if text else 0
     return copies * weight_bytes + tokenizer_bytes + OTHER_CHECKPOINT_BYTES

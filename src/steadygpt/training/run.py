@@ -140,10 +140,7 @@ class Run:
             yield
 
     def _plan(self) -> None:
-        """Work out the number and sizes of the steps, and raise what `trainer.fit` would later.
-
-        A resumed run first takes its seed and its text from the checkpoint.
-        """
+        """Work out the number and sizes of the steps, and raise what `trainer.fit` would later."""
         module = self.module
         trainer = self.trainer
         if self.checkpoint:
@@ -204,10 +201,7 @@ class Run:
     def _training_in(
         self, folder: RunFolder, build_logger: Callable[[RunFolder], Logger]
     ) -> Iterator[None]:
-        """Set up logging into the run's folder, let the block train, and report how it ended.
-
-        Afterwards `self.result` holds the outcome, also if the run was interrupted or has failed.
-        """
+        """Set up logging into the run's folder, let the block train, and report how it ended."""
         trainer = self.trainer
         with explaining_failures(folder, self.checkpoint):
             if distributed.are_several():

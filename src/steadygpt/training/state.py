@@ -65,10 +65,7 @@ class RunState:
         return {"tokens_per_step": self.tokens_per_step(step), "step_sizes": step_sizes}
 
     def first_plain_step(self, trainer: Trainer) -> int:
-        """Return the first step that trains on the text without augmentation.
-
-        Augmentation lasts for a share of the run. The result is 0 if the text is never augmented.
-        """
+        """Return the first step that trains without augmentation, or 0 if there is none at all."""
         augmented_share = self.stream.augmented_share if self.stream else 0
         if not augmented_share:
             return 0
@@ -98,7 +95,6 @@ class RunState:
         decay_ended_with_run = schedule.end == old_steps
         if not decay_ended_with_run:
             return
-        # `changes` maps the step of each change to the step at which the decay then ends.
         # A run that has gone back to an earlier checkpoint forgets the changes after that step.
         step = trainer.global_step
         changes = {first_step: end for first_step, end in schedule.changes if first_step < step}
@@ -132,11 +128,7 @@ def state_of(trainer: Trainer) -> RunState:
 
 
 def planned_steps(trainer: Trainer) -> tuple[int, int]:
-    """Return the run's length in steps, and the length that it began with.
-
-    The module lays out its learning-rate schedule by these. Without a plan, both are Lightning's
-    estimate.
-    """
+    """Return the run's length in steps and the length that it began with, for the schedule."""
     state = state_of(trainer)
     if state.planned:
         return state.planned.steps, state.horizon

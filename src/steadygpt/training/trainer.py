@@ -81,10 +81,7 @@ def trainer_options(settings: Settings, **stated: Any) -> dict[str, Any]:
 
 
 def _note_overridden(settings: Settings, stated: dict[str, Any]) -> None:
-    """Tell the user of each `trainer.*` setting that `fit.py` replaces, and note it for run.json.
-
-    Only plain values are compared, and objects like callbacks are not.
-    """
+    """Tell the user of each plain `trainer.*` that `fit.py` replaces, and note it for run.json."""
     for name, value in stated.items():
         is_plain = isinstance(value, int | float | str | None)
         if is_plain and value != settings.trainer.get(name):

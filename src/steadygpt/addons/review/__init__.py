@@ -80,17 +80,13 @@ class Review(Addon, SeesPlan):
     }
 
     def on_planned(self, run: "Run") -> list[Row]:
-        """Review a run just before `fit` trains it, and return any warnings as rows to print.
-
-        A run that cannot work is refused. Only a `GPTModule` on steadygpt's own text data is
-        reviewed, since the checks know nothing of other modules or data.
-        """
+        """Refuse a run that cannot work, and return any warnings as rows to print."""
         from steadygpt.addons.review.before_fit import review_before_fit
         from steadygpt.training.overrides import is_gpt_module
         from steadygpt.training.text.on_disk import text_of
 
         if not (is_gpt_module(run.module) and text_of(run.trainer)):
-            return []
+            return []  # the checks know nothing of other modules or data
         return [("Review", display.wrapped(warning)) for warning in review_before_fit(run)]
 
 

@@ -57,11 +57,7 @@ Check = Callable[[Plan, Finding], None]
 
 
 def run_check(check: Check, plan: Plan, source: str = "") -> Finding:
-    """Run a check on the plan, and return its finding. `source` is the paper behind the check.
-
-    The user can waive a check by giving a reason under its name. That turns the status "warn" or
-    "unstated" into "ok", but never "fail".
-    """
+    """Run a check on the plan. The user's reason can waive any finding but a failure."""
     finding = Finding(check.__name__, source)
     check(plan, finding)
     reason = plan.reasons.get(finding.check, "").strip()

@@ -41,7 +41,7 @@ class ParameterBytes(NamedTuple):
 
 def bytes_per_parameter(plan: Plan) -> ParameterBytes:
     """Return the bytes that one parameter takes in training, at the plan's precision."""
-    is_steadygpt = plan.engine is not None  # a plan file, for anyone's trainer, has no engine
+    is_steadygpt = plan.engine is not None
     # Master weights are the fp32 copy that mixed precision keeps. None (not stated) counts as kept.
     has_only_16_bit_weights = plan.master_weights is False and plan.precision != "fp32"
     if has_only_16_bit_weights:
@@ -73,7 +73,7 @@ def estimate(plan: Plan, stage: int) -> Memory:
         gradients=parameters * sizes.gradient / (shards if stage >= 2 else 1),
         optimizer=parameters * sizes.optimizer / (shards if stage >= 1 else 1),
     )
-    if plan.engine:  # set only for a steadygpt config, whose details allow a closer estimate
+    if plan.engine:
         return _estimate_for_steadygpt(plan, plan.engine, stage, model_states)
     return _estimate_for_any_trainer(plan, model_states)
 
@@ -173,11 +173,7 @@ def _activations_per_token(plan: Plan, engine: Engine, shape: Architecture) -> f
 
 
 def _logits_bytes(plan: Plan, engine: Engine, vocab_size: int, tokens: int) -> int:
-    """Return the bytes of logits that are in memory at once, for a batch of `tokens` tokens.
-
-    The plain loss holds every token's logits. The fused loss computes the head and the
-    cross-entropy together, and holds the logits of only one chunk of tokens.
-    """
+    """Return the bytes of logits that are in memory at once, for a batch of `tokens` tokens."""
     if engine.on_mps or not engine.fuses_loss:  # the loss is never fused on Apple's GPU
         tensors = 3  # the log-probabilities, and two gradients
         return tokens * vocab_size * tensors * FP32_BYTES
@@ -189,11 +185,7 @@ def _logits_bytes(plan: Plan, engine: Engine, vocab_size: int, tokens: int) -> i
 def _overhead_bytes(
     plan: Plan, engine: Engine, shape: Architecture, stage: int, model_states: Memory
 ) -> float:
-    """Return the bytes that the libraries take, plus those of a step's temporary buffers.
-
-    `model_states` has the bytes of the weights, gradients and optimizer state, and in `overhead`
-    those of the libraries. `stage` is the ZeRO stage.
-    """
+    """Add a step's temporary buffers to the bytes that the libraries take."""
     is_fsdp = stage == 3
     head_bytes = FP32_BYTES * shape.vocab_size * shape.emb_dim
     all_blocks_bytes = FP32_BYTES * shape.n_layers * shape.block_weights

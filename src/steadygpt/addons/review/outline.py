@@ -89,8 +89,7 @@ def _engine_of(run: Run, length: RunLength) -> Engine:
 def _add_schedule(plan: Plan, run: Run, length: RunLength) -> None:
     """Fill in the steps at which the warmup and the decay end."""
     hparams = run.module.hparams
-    # By default the decay ends at the horizon: the number of steps that the run began with. A
-    # resume may have changed `length.steps` since.
+    # The horizon is the run's first length. A resume may have changed `length.steps` since.
     decay_steps = hparams["decay_steps"] or run.state.horizon or length.steps
     plan.warmup_steps = warmup_steps(hparams["warmup"], decay_steps)
     plan.decay_steps = decay_steps
@@ -118,9 +117,7 @@ def on_device(plan: Plan, device: torch.device) -> Plan:
 def _with_background_saves(plan: Plan, background: bool | str) -> Plan:
     """Mark the plan as saving in the background, if the run would do so.
 
-    Such a save holds a copy of the checkpoint in memory, which the estimate must count.
-    `background` is the setting `checkpoint.background`. "auto" saves in the background only if the
-    copy fits into memory, and the checkpoint is large enough for that to save time.
+    "auto" does so only if the checkpoint's copy fits into memory, and is large enough to save time.
     """
     assert plan.engine
     if not (background and plan.checkpoints_kept):

@@ -19,7 +19,7 @@ def schedule(plan: Plan, finding: Finding) -> None:
 
     if plan.warmup_steps == 0:
         remedy = "Warm up for a few percent of the run, and for at least one step."
-        if plan.engine:  # the plan is from a steadygpt config, which has this setting
+        if plan.engine:
             remedy += " A fraction in model.warmup is rounded down to whole steps."
         finding.warn("There is no warmup, and the first updates are the least reliable.", remedy)
     elif plan.warmup_steps and steps and plan.warmup_steps > steps / 2:

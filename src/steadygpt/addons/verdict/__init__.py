@@ -1,8 +1,4 @@
-"""Whether a run's model is any good: the baseline, reciting, and what a base has seen.
-
-The baseline is a model that only counts n-grams. To recite is to write training text word for word.
-A base is the model that a fine-tune starts from.
-"""
+"""Whether a run's model is any good: the baseline, reciting, and what a base has seen."""
 
 from typing import TYPE_CHECKING, Any
 

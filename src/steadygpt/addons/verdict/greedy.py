@@ -40,10 +40,7 @@ class _Window(NamedTuple):
 
 
 def right_tokens(model: LanguageModel, excerpts: list[Excerpt]) -> list[Flags]:
-    """Return a mask for each excerpt of training text: the tokens that the model predicts right.
-
-    A token is right if it is the argmax after the true tokens before it, and `is_compared` is set.
-    """
+    """Flag each excerpt's compared tokens that are the argmax after the true ones before them."""
     windows: list[_Window] = []
     for number, excerpt in enumerate(excerpts):
         windows += _cut_into_windows(model, excerpt, number)

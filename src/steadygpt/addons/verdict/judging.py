@@ -145,11 +145,7 @@ def _add_recitation(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Out
 
 
 def _add_comparisons(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Outcome) -> None:
-    """Add to the verdict what helps to judge the best validation's score.
-
-    That is how much of the held-out text the model may have seen in training, a fine-tune's score
-    before tuning, and the n-gram baseline's score on the same text.
-    """
+    """Add what helps to judge the best score: seen text, the score before tuning, the baseline."""
     epochs = [epoch for launch in outcome.launches for epoch in launch.epochs]
     run_seconds = sum(sum(epoch.seconds.values()) for epoch in epochs)
     allowed_seconds = allowance(run_seconds)
@@ -190,10 +186,7 @@ def _add_comparisons(verdict: Verdict, run: "Run", text: TextOnDisk, outcome: Ou
 
 
 def allowance(run_seconds: float) -> float:
-    """Return the seconds that the verdict's slow measurements may take after a run this long.
-
-    Those are fitting the n-gram baseline, and searching a base model's training text.
-    """
+    """Return the seconds that the baseline and the search of a base may take after such a run."""
     counted_seconds = max(run_seconds, SHORTEST_RUN)  # so that a tiny run still gets some time
     return min(TIME_SHARE * counted_seconds, MOST_SECONDS)
 

@@ -48,11 +48,7 @@ def tokens_to_check(forward_flops_per_token: float, trained_tokens: float) -> in
 
 
 def measure_recitation(model: LanguageModel, corpus: Corpus, token_count: int) -> Recitation:
-    """Measure how much training text the model reproduces word for word (recites).
-
-    It is tested on about `token_count` tokens, sampled evenly. Of plain text, the most repeated
-    lines are tested too.
-    """
+    """Measure what the model recites of about `token_count` tokens, and of repeated lines."""
     tokenizer = model.tokenizer
     chats = corpus.example_windows("train", model.context_length)  # None for plain text
     if chats:

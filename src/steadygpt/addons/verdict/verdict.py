@@ -95,11 +95,7 @@ class Verdict:
 
     @property
     def is_worse(self) -> bool:
-        """Whether fine-tuning has made the model worse than it was before.
-
-        Preference tuning (DPO) is judged by the loss on the chosen answers, which may rise a little
-        without harm. Any other tuning is judged by bits per byte.
-        """
+        """Whether tuning has made the model worse. DPO is judged by its chosen answers' loss."""
         if self.chosen_loss and self.initial_chosen_loss:
             highest_harmless_loss = (1 + HARMFUL_RISE) * self.initial_chosen_loss
             return self.chosen_loss > highest_harmless_loss

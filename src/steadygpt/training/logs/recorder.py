@@ -187,7 +187,6 @@ class Recorder(Checkpoint):
 
         record = self.progress | self._facts | recorded_by_callbacks(trainer)
         store = store_of(trainer.strategy)
-        # `then` runs its function once any background save of a checkpoint has finished.
         store.then(lambda: write_record(self.run, record))
         store.then(self.run.send_if_remote)
 
@@ -207,10 +206,7 @@ class Recorder(Checkpoint):
 
 
 def record_giving_up(trainer: Trainer, error: Exception) -> None:
-    """Write to `run.json` why a run that diverged is not retried from a checkpoint again.
-
-    `error` replaces the recorded error, which describes only the last divergence.
-    """
+    """Write to `run.json` why a diverged run is not tried again, in place of its last error."""
     folder = state_of(trainer).folder
     if not (folder and trainer.is_global_zero):
         return

@@ -190,10 +190,7 @@ class StepLogger(Callback):
         self.steps.catch_up()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Restart the step clock, and put the last step's figures into `callback_metrics` again.
-
-        Callbacks that act after a validation, like early stopping, may monitor those figures.
-        """
+        """Restart the step clock, and offer the last step's figures again to be monitored."""
         if self.steps.timed_at:  # the clock is running, and must not count the validation
             self.steps.timed_at = time.perf_counter()
         if trainer.state.fn == "fit":

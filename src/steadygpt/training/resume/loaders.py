@@ -20,11 +20,7 @@ _END = object()  # what `next` is told to return after a loader's last batch
 
 
 def read_batches(loader: DataLoader[Any], dataset: Any, batches: Iterable[Any]) -> Iterator[Any]:
-    """Read these lists of indices from `dataset`, with the loader's workers and collation.
-
-    `batches` has one list of indices for each batch. The user's loader is copied, and stays as it
-    is.
-    """
+    """Read these lists of indices from `dataset`, with a copy of the user's loader."""
     loader_copy = copy(loader)
     vars(loader_copy).update(  # a DataLoader raises if its dataset or sampler is assigned
         dataset=dataset,

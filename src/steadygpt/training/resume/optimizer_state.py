@@ -48,10 +48,9 @@ class OptimizerState(Callback):
             keep_muon_settings(pl_module.hparams, checkpoint)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Record the optimizer's settings, and write any changed ones into a resumed checkpoint.
+        """Note the optimizer's settings, and write any changed ones into the checkpoint.
 
-        Lightning loads the optimizer's state from that checkpoint after this hook. The hook also
-        takes over the stepping of any ReduceLROnPlateau.
+        Lightning loads the optimizer's state from that checkpoint after this hook.
         """
         entries: list[Entry] = []
         for optimizer in trainer.optimizers:

@@ -37,7 +37,6 @@ def plan_steps(trainer: Trainer, module: LightningModule, loader: Any) -> RunLen
     length = _with_scheduled_accumulation(length, trainer)
     state.planned = length
 
-    # The horizon is the step at which the learning rate's decay ends. A resumed run keeps its own.
     stored_schedule = state.resumed.get("schedule") or {}
     state.horizon = stored_schedule.get("horizon") or length.steps
     state.tokens_per_window = _tokens_per_window(text, module)
@@ -100,11 +99,7 @@ def _tokens_per_window(text: TextOnDisk | None, module: LightningModule) -> floa
 
 
 def _required_step_size(trainer: Trainer, stream: Stream) -> int | None:
-    """Return the number of windows (sequences) that a step must have, over all processes.
-
-    `data.global_batch_size` or a resumed run fixes that number. None means that nothing does, and
-    the size follows from the batch size and the accumulation.
-    """
+    """Return the windows that a step must have over all processes, if anything fixes that."""
     text = text_of(trainer)
     global_batch_size = text.settings.global_batch_size if text else None
     accumulation = loop.stated_limits(trainer).accumulate_grad_batches
@@ -138,13 +133,9 @@ def _required_step_size(trainer: Trainer, stream: Stream) -> int | None:
 def _resumed_step_size(
     trainer: Trainer, windows_per_process: int, smallest_step: int
 ) -> int | None:
-    """Return the checkpoint's sequences per step, or None if the run is new or cannot keep that.
+    """Return the checkpoint's sequences per step, if the run is resumed and can keep that.
 
     Keeping the size lets a run from 4 GPUs resume on 2, with twice the accumulation.
-
-    Args:
-        windows_per_process: The user's batch size times the user's accumulation.
-        smallest_step: The windows in a step must be a multiple of this.
     """
     resumed = state_of(trainer).resumed  # empty for a new run
     has_same_batch_settings = windows_per_process == resumed.get("windows_per_process")

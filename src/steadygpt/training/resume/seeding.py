@@ -27,10 +27,7 @@ def run_seed() -> int:
 
 
 def reseed(device: torch.device, *place: int) -> None:
-    """Seed Python's, numpy's and torch's generators from the run's seed and a place in the run.
-
-    A place is any numbers that name it, like a step and a batch.
-    """
+    """Seed Python's, numpy's and torch's generators from the run's seed and a place in the run."""
     seed_and_place = repr((run_seed(), *place)).encode()
     digest = hashlib.blake2b(seed_and_place, digest_size=_SEED_BYTES).digest()
     seed = int.from_bytes(digest)

@@ -88,10 +88,7 @@ class Steps(Callback):
         self._names_to_tune = [name for name in names if name]
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Plan again if a batch-size or learning-rate finder has run, and fingerprint the dataset.
-
-        Checkpoints store the fingerprint, so that a resume can refuse another dataset.
-        """
+        """Plan again if one of Lightning's finders has run, and fingerprint the dataset."""
         if any(isinstance(callback, loop.FINDERS) for callback in callbacks_of(trainer)):
             self.tuned = {name: lightning_getattr(pl_module, name) for name in self._names_to_tune}
             _plan(trainer)
@@ -115,10 +112,8 @@ class Steps(Callback):
         if not loss_scaler(trainer):
             loop.allow_clipping(trainer.optimizers[0])
 
-        # With three or more processes, DDP rounds its first backward pass differently from later
-        # passes, so a resumed run would not be exact. A dry run uses up that first pass.
-        # If the module takes a dummy batch, `NetworkChecks` makes the dry run. Otherwise any loss
-        # that depends on every weight will do.
+        # A dry run uses up DDP's first pass, which rounds differently. If the module takes a blank
+        # batch, `NetworkChecks` makes it. Otherwise any loss that depends on every weight will do.
         needs_dry_run = isinstance(trainer.strategy, DDPStrategy) and trainer.world_size > 2
         if needs_dry_run and not takes_blank_batch(trainer):
             weights = [weight for weight in pl_module.parameters() if weight.requires_grad]
@@ -206,11 +201,7 @@ class Steps(Callback):
     # The data's epochs
 
     def _advance_to_epoch(self, trainer: Trainer, epoch: int) -> bool:
-        """Call the epoch-end and epoch-start hooks until `epoch` has begun.
-
-        Lightning sees one long epoch, and so does not call them itself. Return False if a callback
-        stops the run at an epoch's end.
-        """
+        """Call the epochs' hooks until `epoch` has begun. Return False if one stops the run."""
         while self.epoch < epoch:
             reseed(trainer.strategy.root_device, ENDING_EPOCH, self.epoch)
             loop.end_epoch(trainer)
@@ -248,11 +239,7 @@ class Steps(Callback):
             trainer.accumulate_grad_batches = self._accumulation
 
     def _plan_with_requested_accumulation(self, trainer: Trainer) -> RunLength:
-        """Return the run's length, with the latest requested accumulation from this step on.
-
-        A callback makes a request by setting `trainer.accumulate_grad_batches`. A request made in
-        mid-step was undone, and waits in `_deferred_accumulation`.
-        """
+        """Return the run's length, with the latest requested accumulation from this step on."""
         requested = trainer.accumulate_grad_batches
         has_newer_request = requested != self._accumulation
         if self._deferred_accumulation and not has_newer_request:
@@ -385,7 +372,7 @@ class Steps(Callback):
             taking_up.refuse_other_data(trainer, path)
 
         state = state_of(trainer)
-        self.tuned = taking_up.findings_kept(state)  # an auto-tuned batch size or learning rate
+        self.tuned = taking_up.findings_kept(state)
         self.skipped_windows = loaded.extras.get("passed_over_sequences", 0)
         self.epoch = loaded.extras.get("epoch", state.length.epoch_after(loaded.step))
         loop.restate_progress(checkpoint, state.length.accumulation, self.epoch)

@@ -179,7 +179,7 @@ class StepStream(AddressedStream):
                 f"The training loader's dataset has {self.size:,} items, and its sampler's has "
                 f"{self.sampler.size:,}. Give both the same dataset."
             )
-        self.windows = self.size  # the sequences in an epoch
+        self.windows = self.size
         self.has_weight_changes = self.sampler.has_changes  # of the mix of sources, in mid-run
         augmentation = getattr(self.sampler.dataset, "augmentation", None)
         self.augmented_share = augmentation.share_of_run if augmentation else 0.0
@@ -196,10 +196,7 @@ class StepStream(AddressedStream):
     def batches(
         self, trainer: Trainer, length: RunLength, skipped: int, state: Any
     ) -> Iterator[Any]:
-        """Return this process's batches from the current step on.
-
-        Batches of the unchanged `TrainingWindows` are read or copied ahead of the step, for speed.
-        """
+        """Return this process's batches from the current step on. Ours are read ahead."""
         # The sampler counts sequences, not steps. Tell it where each step begins, and when the
         # text is no longer augmented.
         first_plain_step = state_of(trainer).first_plain_step(trainer)

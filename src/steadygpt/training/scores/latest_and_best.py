@@ -136,10 +136,7 @@ class Scores(Callback):
         return {name: float(metrics[name].compute()) for name in metrics if name not in logged}
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Log this callback's scores, and merge them with the module's into `latest`.
-
-        During `fit`, also raise `Diverged` if the loss is not finite, and update `best`.
-        """
+        """Log this callback's scores, and merge them with the module's into `latest`."""
         if trainer.sanity_checking:
             return
         log_scalars(trainer, self.latest)

@@ -259,11 +259,8 @@ class StepSampler(_DividingSampler):
     def plan(self, position_of: Callable[[int], int], first_plain_step: int = 0) -> None:
         """Work out at which positions the sources' weights change, and augmentation ends.
 
-        The settings give both as steps, but this sampler counts positions: items drawn so far.
-
-        Args:
-            position_of: Returns the position at which a step begins.
-            first_plain_step: The first step without augmentation, or 0 if none is augmented.
+        `position_of` gives the position at which a step begins. `first_plain_step` is 0 if no step
+        is augmented.
         """
         self._augmented_until = position_of(first_plain_step) if first_plain_step else 0
         orders_by_position = {}
@@ -277,7 +274,6 @@ class StepSampler(_DividingSampler):
     def at(self, position: int, count: int) -> list[int]:
         """Return the `count` items from this position on.
 
-        They are plain indices for a user's own dataset, and `Window`s for `TrainingWindows`.
         Shuffling has a fixed cost per call, so thousands of items are drawn ahead and cached.
         """
         offset = position - self._drawn_from

@@ -115,10 +115,7 @@ class TextOnDisk:
             return corpus_as_stored(self.resumed, self.reading, prepare)
 
     def _tokenizer_or_name(self) -> str | Tokenizer:
-        """Return the tokenizer if a checkpoint holds it, and else the name to find or learn it by.
-
-        That checkpoint is the resumed run's, or one that `data.tokenizer` names.
-        """
+        """Return the tokenizer if a checkpoint holds it, or else the name to find or learn it by."""
         tokenizer: str | Tokenizer = self.tokenizer_name
         # Download it if it is a URL. Of a remote run, one checkpoint is enough.
         path = fetched(self.tokenizer_name, checkpoints="one")
@@ -166,11 +163,7 @@ class TextOnDisk:
 
     @property
     def card(self) -> DataCard:
-        """The summary of the corpus's sources, completed with what depends on this run's settings.
-
-        That is each source's share by `data.weights`, and notes on examples that are cut short, or
-        on settings that have no effect.
-        """
+        """The corpus's card, with what depends on this run's settings: shares, and more notes."""
         # Copies, so that the corpus's own card stays as it is.
         sources = [replace(source, notes=[*source.notes]) for source in self.corpus.card.sources]
         weights = self.settings.weights or ()
@@ -406,11 +399,7 @@ def _with_split(reading: TextSettings, split: SplitPoints) -> TextSettings:
 def _sources_without_window(
     sources: list[SourceCard], sizes: list[int], order: WindowOrder
 ) -> list[SourceCard]:
-    """Return the sources to name in the error for a text that is too short. Empty if all is well.
-
-    If windows are cut from each source separately, that is the first source too short for one
-    window. If the sources are joined into one text, and that is too short, it is all of them.
-    """
+    """Return the first source that is too short for a window, or all if they are so together."""
     # `order.windows` has a count for each source, or one count for all of them together.
     has_count_for_each_source = len(order.windows) > 1
     if has_count_for_each_source:
