@@ -115,7 +115,7 @@ class TextOnDisk:
             return corpus_as_stored(self.resumed, self.reading, prepare)
 
     def _tokenizer_or_name(self) -> str | Tokenizer:
-        """Return the tokenizer if a checkpoint holds it, or else the name to find or learn it by."""
+        """Return the tokenizer if a checkpoint holds it, or the name to find or learn it by."""
         tokenizer: str | Tokenizer = self.tokenizer_name
         # Download it if it is a URL. Of a remote run, one checkpoint is enough.
         path = fetched(self.tokenizer_name, checkpoints="one")
