@@ -183,3 +183,11 @@ def test_only_the_end_of_a_long_prompt_is_encoded(trained, story):
     tokenizer = load(trained("llama"), "cpu").tokenizer
     ids = encode_prompt(tokenizer, text := story.strip(), 48).ids
     assert len(ids) < 999 and ids[-48:] == tokenizer.encode(text)[-48:]
+
+
+def test_a_loaded_network_still_trains_after_a_text_has_outgrown_its_rope_table(monkeypatch):
+    monkeypatch.setattr("steadygpt.model.gpt.FIRST_ROPE_POSITIONS", 4)
+    network = random_network("llama")
+    tokens(network, sampling=Sampling(), is_for_inference=True)
+    ids = torch.tensor([[1, 2, 3]])
+    network.loss(ids, ids).backward()

@@ -270,7 +270,8 @@ class GPT(nn.Module):
         if self.position_embedding is not None:
             x = x + self.position_embedding.weight[start:end]
         if self.rope is not None and end > len(self.rope):  # the text has outgrown the table
-            self.rope = rope_table(2 * end, self.shape).to(self.rope)
+            with torch.inference_mode(False):  # so that training can use the new table too
+                self.rope = rope_table(2 * end, self.shape).to(self.rope)
         rope = None if self.rope is None else self.rope[start:end]
         x = dropout(x, self.shape.dropout if self.training else 0.0)
         for index in range(len(self.blocks)):

@@ -14,7 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from steadygpt.errors import require_at_least
-from steadygpt.model.kernels import cpu, few_rows, gpu, products
+from steadygpt.model.kernels import cpu, few_rows, gpu, products, scoring_attention
+
+FEW_NUMBERS = 2**13  # so few take less time to normalize than an autograd Function takes to call
 
 
 class Linear(nn.Linear):
@@ -26,15 +28,16 @@ class Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         """Compute `x @ weight.T + bias`."""
+        weight = self.weight
         cast_weight = self._cast_for_training()
         if cast_weight is not None:
             # Reuse the 16-bit copy, to save a cast per micro-batch. `weight` gets the gradient.
-            return F.linear(x, gpu.with_gradient_to(self.weight, cast_weight), self.bias)
-        if few_rows.is_bound_by_reading(x, self.weight):  # a few rows, as in generation
-            return few_rows.linear_on_all_cores(x, self.weight, self.bias)
-        if products.suits_onednn(x, self.weight.T):
-            return products.linear(x, self.weight, self.bias)
-        return F.linear(x, self.weight, self.bias)
+            return F.linear(x, gpu.with_gradient_to(weight, cast_weight), self.bias)
+        if few_rows.is_bound_by_reading(x, weight):  # a few rows, as in generation
+            return few_rows.linear_on_all_cores(x, weight, self.bias)
+        if products.suits_onednn(x, weight.T):
+            return products.linear(x, weight, self.bias)
+        return F.linear(x, weight, self.bias)
 
     def _cast_for_training(self) -> Tensor | None:
         """Return the 16-bit weight if there is one and this is a training pass."""
@@ -99,10 +102,12 @@ class RMSNorm(nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         """Normalize x in the weight's type, also where autocast has made x 16 bits wide."""
-        x = x.type_as(self.weight)
-        if cpu.takes(x):  # in fp32 on a CPU, and not under the compiler
-            return cpu.RMSNorm.apply(x, self.weight, self.eps)
-        return super().forward(x)
+        weight = self.weight
+        x = x.type_as(weight)
+        # `cpu.takes` holds for fp32 on a CPU, outside compiled code.
+        if cpu.takes(x) and (torch.is_grad_enabled() or x.numel() > FEW_NUMBERS):
+            return cpu.RMSNorm.apply(x, weight, self.eps)
+        return F.rms_norm(x, self.normalized_shape, weight, self.eps)
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
@@ -140,6 +145,8 @@ def causal_attention(
     is_whole_sequence = q.size(2) == k.size(2) and window is None
     if is_whole_sequence and cpu.prefers_products(q, dropout_rate):
         return cpu.attention_by_products(q, k, v, dropout_rate)
+    if is_whole_sequence and not dropout_rate and scoring_attention.suits(q, k):
+        return scoring_attention.causal_attention(q, k, v)
     if q.is_cpu and torch.is_autocast_enabled("cpu"):
         # On a CPU, the fused attention's backward pass is twice as quick in fp32 as in 16 bits.
         with torch.autocast("cpu", enabled=False):
