@@ -330,7 +330,7 @@ def transfer(
 def _elements_in(shape: str) -> float:
     """Count the elements of a shape like "3x224x224", and refuse one that has none."""
     try:
-        elements = math.prod(amount(side) for side in shape.lower().split("x"))
+        elements: float = math.prod(amount(side) for side in shape.lower().split("x"))
     except ValueError:  # also for a negative side
         elements = 0
     if not 0 < elements < _LARGEST_VALUE:
