@@ -39,7 +39,8 @@ def test_the_card_says_what_was_opened_and_by_which_library(steady):
     assert "opened 1 file: PDF" in steady(*arguments).ok().out
     source = steady(*arguments, "--json").json()["sources"][0]
     assert source["files"] == sum(source["opened_files"].values()) == len(KINDS)
-    assert set(source["libraries"]) == {"chardet", "firecrawl-anydoc", "lxml", "pypdfium2"}
+    readers = {"chardet", "firecrawl-anydoc", "lxml", "pypdfium2"}
+    assert set(source["libraries"]) == readers | {"cssselect2", "olefile", "tinycss2"}
 
 
 @pytest.mark.parametrize("name", ["a.html", "a.eml", "a.rtf"])

@@ -10,9 +10,9 @@ from steadygpt.seams.files import Opener, OpensArchives, OpensFiles, SkippedMemb
 # For each kind of file: the module here whose `read` gives its text, and the libraries behind it.
 _READERS = {
     kinds.PDF: ("pdf", ("pypdfium2",)),
-    kinds.WORD: ("office", ("firecrawl-anydoc", "lxml")),
-    kinds.EPUB: ("office", ("firecrawl-anydoc",)),
-    kinds.OPEN_DOCUMENT: ("office", ("firecrawl-anydoc",)),
+    kinds.WORD: ("office", ("firecrawl-anydoc", "lxml", "olefile")),
+    kinds.EPUB: ("office", ("cssselect2", "firecrawl-anydoc", "lxml", "tinycss2")),
+    kinds.OPEN_DOCUMENT: ("office", ("firecrawl-anydoc", "lxml")),
     kinds.RTF: ("office", ("firecrawl-anydoc",)),
     kinds.HTML: ("web_pages", ("lxml",)),
     kinds.WIKI_DUMP: ("wiki", ()),

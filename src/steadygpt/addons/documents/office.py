@@ -5,19 +5,38 @@ blocks. `to_document` works on this machine alone.
 """
 
 import codecs
+import struct
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import anydoc
+from lxml import etree
 
-from steadygpt.addons.documents import word
+from steadygpt.addons.documents import epub, open_document, rtf, word, word97
 from steadygpt.addons.documents.limits import PastLimit, damaged, locked, whole_bytes
 from steadygpt.data.reading.decoding import NotText, clean_text
 from steadygpt.seams.files import Documents, FileToOpen
 
 _ENCRYPTED_PART = "EncryptedPackage".encode("utf-16-le")  # as a locked .docx names its content
 _SOFT_HYPHEN = "\xad"  # shown only where a line breaks
+# anydoc keeps text that a reader never sees. By its name for a format: what makes a copy without.
+_AS_SHOWN: dict[str | None, Callable[[bytes], bytes | None]] = {
+    "doc": word97.as_shown,
+    "docx": word.as_shown,
+    "epub": epub.as_shown,
+    "rtf": rtf.as_shown,
+    **dict.fromkeys(("odt", "odp", "ods"), open_document.as_shown),
+}
+# What those raise for a file that breaks its format. olefile's errors are OSErrors.
+_FORMAT_ERRORS = (
+    etree.XMLSyntaxError,
+    struct.error,
+    LookupError,
+    ValueError,
+    OSError,
+    RecursionError,
+)
 
 
 def read(file: FileToOpen) -> Documents:
@@ -43,8 +62,7 @@ def _parse(file: FileToOpen) -> anydoc.Document:
     try:
         # The original is always parsed first, since that checks the file and its limits.
         document = anydoc.to_document(content)
-        # A .docx with hidden text or non-breaking hyphens is then amended, and parsed again.
-        amended = word.as_shown(content)  # None if there is nothing to amend
+        amended = _as_shown(content, file.label)
         return anydoc.to_document(amended) if amended else document
     except anydoc.EncryptedError:
         raise locked(file.label) from None
@@ -56,6 +74,21 @@ def _parse(file: FileToOpen) -> anydoc.Document:
         if _ENCRYPTED_PART in content:
             raise locked(file.label) from None
         raise damaged(file.label) from None
+
+
+def _as_shown(content: bytes, label: str) -> bytes | None:
+    """Return a copy of a document that has only the text that is shown, or None if it needs none.
+
+    A document is refused if there is no telling what it shows.
+    """
+    as_shown = _AS_SHOWN.get(anydoc.format_from_bytes(content))
+    try:
+        return as_shown(content) if as_shown else None
+    except rtf.HiddenByStyleAlone:
+        kind = "an RTF file with text that some programs hide and others show"
+        raise NotText(label, kind, "Open it in LibreOffice and save it as .odt") from None
+    except _FORMAT_ERRORS:
+        raise damaged(label) from None
 
 
 def _paragraphs(blocks: Iterable[anydoc.Block]) -> Iterator[str]:

@@ -5,15 +5,13 @@ anydoc drops a non-breaking hyphen, which joins two words into one, and it keeps
 A *part* is a file inside the .docx, which is a zip. A *run* is some text with one formatting.
 """
 
-import io
 import re
-import zipfile
+from collections.abc import Iterator
 from typing import Any
 
 from lxml import etree
 
-from steadygpt.addons.documents import limits
-from steadygpt.seams.shipped_files import ZIP_MAGIC
+from steadygpt.addons.documents import zipped
 
 # The parts with text, like word/document.xml and word/footnotes.xml.
 _TEXT_PART = re.compile(r"word/(document\d*|footnotes|endnotes)\.xml")
@@ -21,45 +19,31 @@ _STYLES_PART = "word/styles.xml"
 _MISREAD_TAG = re.compile(rb"[<:](noBreakHyphen|vanish)[\s/>]")  # like <w:vanish/>
 _OFF = ("0", "false", "off")  # as in <w:vanish w:val="0"/>, which shows the run
 _FIELD_MARKS = ("fldChar", "instrText")
+_NOTE_KINDS = ("footnote", "endnote")
+
+_Note = tuple[str, str]  # its kind and its id
 
 
 def as_shown(content: bytes) -> bytes | None:
     """Return a copy of a .docx with plain hyphens and without hidden text, for anydoc to read.
 
-    Return None for a .docx that needs no change, and for any other kind of file.
+    Return None if it needs no change.
     """
-    if not content.startswith(ZIP_MAGIC):
-        return None
-    with zipfile.ZipFile(io.BytesIO(content)) as original:
-        parts = _xml_parts(original)
+    parts = zipped.Parts(content).read_xml_parts()
     text_parts = [name for name in parts if _TEXT_PART.fullmatch(name)]
     hiding_styles = _hiding_styles(parts.get(_STYLES_PART, b""))
-    parts_to_amend = [
-        name for name in text_parts if hiding_styles or _MISREAD_TAG.search(parts[name])
-    ]
-    if not parts_to_amend:
+    if not hiding_styles and not any(_MISREAD_TAG.search(parts[name]) for name in text_parts):
         return None
-    packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w") as amended:
-        for name, xml in parts.items():
-            amended.writestr(name, _amended(xml, hiding_styles) if name in parts_to_amend else xml)
-    return packed.getvalue()
-
-
-def _xml_parts(document: zipfile.ZipFile) -> dict[str, bytes]:
-    """Unpack a Word file's XML, and not its pictures. Another kind of zip gives nothing."""
-    parts = [part for part in document.infolist() if part.filename.endswith((".xml", ".rels"))]
-    if not any(_TEXT_PART.fullmatch(part.filename) for part in parts):
-        return {}
-    if sum(part.file_size for part in parts) > limits.MOST_UNPACKED_DOCUMENT_BYTES:
-        raise zipfile.LargeZipFile("too much XML")
-    return {part.filename: document.read(part) for part in parts}
+    hidden_notes: set[_Note] = set()
+    for name in sorted(text_parts):  # so the document comes before its notes
+        if parts[name].strip():
+            parts[name] = _amended(parts[name], hiding_styles, hidden_notes)
+    return zipped.packed(parts)
 
 
 def _parsed(xml: bytes) -> tuple[Any, str]:
     """Return a part's root element, and lxml's spelling of Word's prefix "w:"."""
-    parser = etree.XMLParser(resolve_entities=False, huge_tree=True, recover=True)
-    root = etree.fromstring(xml, parser)
+    root = zipped.parsed(xml, recover=True)
     return root, "{" + str(etree.QName(root).namespace) + "}"
 
 
@@ -105,9 +89,16 @@ def _is_hidden(run: Any, hiding_styles: set[str], w: str) -> bool:
     return by_character_style != by_paragraph_style  # in Word, two hiding styles cancel out
 
 
-def _amended(xml: bytes, hiding_styles: set[str]) -> bytes:
-    """Return Word's XML with non-breaking hyphens as plain ones, and with hidden text removed."""
+def _amended(xml: bytes, hiding_styles: set[str], hidden_notes: set[_Note]) -> bytes:
+    """Return Word's XML with non-breaking hyphens as plain ones, and with hidden text removed.
+
+    A note whose mark is hidden is added to `hidden_notes`, and the notes named there are removed.
+    """
     root, w = _parsed(xml)
+    for kind in _NOTE_KINDS:
+        for note in root.findall(w + kind):
+            if (kind, note.get(f"{w}id")) in hidden_notes:
+                root.remove(note)
     for hyphen in list(root.iter(f"{w}noBreakHyphen")):
         hyphen.tag = f"{w}t"  # <w:t> holds plain text
         hyphen.text = "-"
@@ -116,5 +107,13 @@ def _amended(xml: bytes, hiding_styles: set[str]) -> bytes:
     field_marks = [w + name for name in _FIELD_MARKS]
     for run in list(root.iter(f"{w}r")):
         if _is_hidden(run, hiding_styles, w):
+            hidden_notes.update(_notes_marked_in(run, w))
             run[:] = [child for child in run if child.tag in field_marks]
     return bytes(etree.tostring(root))
+
+
+def _notes_marked_in(run: Any, w: str) -> Iterator[_Note]:
+    """Yield the footnotes and endnotes whose marks stand in a run."""
+    for kind in _NOTE_KINDS:
+        for mark in run.iter(f"{w}{kind}Reference"):
+            yield kind, mark.get(f"{w}id")

@@ -14,6 +14,8 @@ from steadygpt.seams.files import Opener, OpensFiles
 from steadygpt.support.files import write_text
 
 OPENING_FORMATS = ("auto", "lines")  # any other `data.format` takes a file as it is
+# Raise this when the add-ons' own code gets other text from a file, so that it is read anew.
+READING_VERSION = 2
 
 
 class NeedsAddon(NotText):
@@ -59,11 +61,12 @@ def openings_of(files: tuple[Path, ...], contents: object) -> Openings:
     by the files' fingerprint `contents`.
     """
     addons = [type(addon).__module__ for addon in seams.addons_with(OpensFiles)]
-    memo = cache.entry("fingerprints", cache.key(contents, [file.name for file in files], addons))
+    names = [file.name for file in files]
+    memo = cache.entry("fingerprints", cache.key(contents, names, addons, READING_VERSION))
     with suppress(OSError, ValueError, TypeError):  # a missing or damaged memo is made anew below
         return Openings(*json.loads(memo.read_bytes()))
 
-    kinds = {}  # like {"3": "PDF"}, keyed by the file's index as a string, as JSON needs
+    kinds = {}  # like {"3": "PDF 2"}, keyed by the file's index as a string, as JSON needs
     libraries: set[str] = set()
     for number, file in enumerate(files):
         try:
@@ -72,7 +75,7 @@ def openings_of(files: tuple[Path, ...], contents: object) -> Openings:
             kinds[str(number)] = error.kind
             continue
         if opener:
-            kinds[str(number)] = opener.kind
+            kinds[str(number)] = f"{opener.kind} {READING_VERSION}"
             libraries.update(opener.libraries)
     openings = Openings(kinds, sorted(libraries))
     with suppress(OSError):  # the memo only saves time, so a full or read-only cache is no error

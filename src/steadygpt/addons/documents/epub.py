@@ -1,0 +1,135 @@
+"""Removing from an EPUB the text that its CSS or the attribute `hidden` hides.
+
+anydoc knows only the plainest CSS, and so both keeps hidden text and drops visible text. The copy
+that it gets has no CSS left.
+"""
+
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote, urljoin, urlsplit
+
+import cssselect2
+from lxml import etree
+
+from steadygpt.addons.documents import css, zipped
+
+_CONTAINER_PART = "META-INF/container.xml"  # names the package, which lists the chapters
+# A reading program shows such a note in a pop-up, even if the page hides it.
+_NOTE_TYPES = {"footnote", "endnote", "rearnote", "note", "doc-footnote", "doc-endnote"}
+_TYPE_ATTRIBUTES = ("{http://www.idpf.org/2007/ops}type", "epub:type", "role")
+_ALWAYS_SHOWN = ("html", "body")  # if they are hidden, a script shows them
+
+
+class _Hiding(NamedTuple):
+    """Why an element is not seen."""
+
+    is_undisplayed: bool = False  # by `display: none`, here or on an ancestor
+    is_invisible: bool = False  # by `visibility: hidden`, which a descendant may undo
+
+
+def as_shown(content: bytes) -> bytes:
+    """Return a copy of an EPUB that has only its chapters, without CSS and without hidden text."""
+    book = zipped.Parts(content)
+
+    def follow(location: str, address: str) -> tuple[str, bytes]:
+        name = _resolved(location, address)
+        return name, book.read(name)
+
+    container = book.read(_CONTAINER_PART)
+    package_name = zipped.parsed(container, recover=True).find(".//{*}rootfile").get("full-path")
+    package_name = package_name.lstrip("/")
+    package = book.read(package_name)
+    parts = {"mimetype": book.read("mimetype"), _CONTAINER_PART: container, package_name: package}
+    for name in _chapter_names(package, package_name):
+        root = _parsed_chapter(book.read(name))
+        if root is not None:
+            _remove_hidden(root, _cascade_of(root, name, follow))
+            parts[name] = etree.tostring(root.getroottree(), encoding="utf-8")
+    return zipped.packed(parts)
+
+
+def _resolved(location: str, address: str) -> str:
+    """Return the name of the part to which an address in the part `location` leads."""
+    url = urljoin(f"file:///{quote(location)}", address)
+    return unquote(urlsplit(url).path).lstrip("/")
+
+
+def _chapter_names(package: bytes, package_name: str) -> set[str]:
+    """Find the parts in the book's reading order, which is called its spine."""
+    root = zipped.parsed(package, recover=True)
+    spine_ids = {reference.get("idref") for reference in root.iter("{*}itemref")}
+    items = [item for item in root.iter("{*}item") if item.get("id") in spine_ids]
+    return {_resolved(package_name, item.get("href", "")) for item in items}
+
+
+def _parsed_chapter(chapter: bytes) -> Any:
+    """Parse a chapter as XHTML, or as HTML if it is not well-formed. Return None if it is empty."""
+    if not chapter.strip():
+        return None
+    try:
+        return zipped.parsed(chapter)
+    except etree.XMLSyntaxError:
+        # To recover as XML would lose text, like a bare "&". It only tells the encoding.
+        recovered = zipped.parsed(chapter, recover=True)
+        encoding = None if recovered is None else recovered.getroottree().docinfo.encoding
+        parser = etree.HTMLParser(
+            encoding=encoding or "utf-8", huge_tree=True, remove_comments=True
+        )
+        return etree.fromstring(chapter, parser)
+
+
+def _cascade_of(root: Any, name: str, follow: css.Follow) -> css.Cascade:
+    """Collect the style sheets that the chapter `name` holds or links to."""
+    cascade = css.Cascade(follow)
+    for element in root.iter("{*}link", "{*}style"):
+        relations = element.get("rel", "").lower().split()
+        is_for_some = not css.is_for_every_screen(element.get("media", ""))
+        is_conditional = is_for_some or "alternate" in relations
+        if "stylesheet" in relations:
+            cascade.add_link(element.get("href", ""), name, is_conditional)
+        else:  # a <style>. Any other <link> is empty
+            cascade.add_text(element.xpath("string()"), name, is_conditional)
+    return cascade
+
+
+def _remove_hidden(root: Any, cascade: css.Cascade) -> None:
+    """Remove a chapter's hidden text, and its CSS."""
+    hidings: dict[Any, _Hiding] = {}  # by element, each parent before its children
+    for wrapper in cssselect2.ElementWrapper.from_xml_root(root).iter_subtree():
+        element = wrapper.etree_element
+        if wrapper.local_name in _ALWAYS_SHOWN or _is_note(element):
+            hidings[element] = _Hiding()
+        else:
+            outer = hidings.get(element.getparent(), _Hiding())
+            hidings[element] = _hiding_by(cascade.values_of(wrapper), outer)
+
+    # A hidden element that holds a shown one loses only its own text. Children are settled first.
+    removed = list(root.iter("{*}style"))
+    holders_of_shown = {root}
+    for element, hiding in reversed(hidings.items()):
+        element.attrib.pop("style", None)
+        is_hidden = hiding.is_undisplayed or hiding.is_invisible
+        if is_hidden:
+            zipped.clear_own_text(element)
+        if is_hidden and element not in holders_of_shown:
+            removed.append(element)
+        else:
+            holders_of_shown.add(element.getparent())
+    zipped.remove(root, removed)
+
+
+def _hiding_by(values: dict[str, str], outer: _Hiding) -> _Hiding:
+    """Return how an element is hidden, given its CSS `values` and its parent's hiding."""
+    is_undisplayed = values.get("display") in css.HIDING_VALUES["display"]
+    visibility = values.get("visibility", "inherit")
+    is_invisible = visibility in css.HIDING_VALUES["visibility"]
+    if visibility in ("inherit", "unset"):
+        is_invisible = outer.is_invisible
+    return _Hiding(is_undisplayed or outer.is_undisplayed, is_invisible)
+
+
+def _is_note(element: Any) -> bool:
+    """Tell whether an element is a footnote or an endnote that a link can lead to."""
+    if not element.get("id"):
+        return False
+    types = " ".join(element.get(name, "") for name in _TYPE_ATTRIBUTES)
+    return not _NOTE_TYPES.isdisjoint(types.split())
