@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steadygpt import UserError
-from steadygpt.data.reading import documents, records
+from steadygpt.data.reading import documents, json_parsing, records
 from steadygpt.data.reading.decoding import normalized_blocks
 from tests.helpers import corpus_of, peer, text_of, without_plots, write_jsonl
 
@@ -225,7 +225,8 @@ def test_json_lines_and_parquet_give_the_same_tokens(steady):
     ids=lambda value: value[:16],
 )
 def test_a_bad_record_is_named_by_file_and_line(line, named, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD_CHARS", 8000)
+    for module in json_parsing, records:
+        monkeypatch.setattr(module, "MAX_RECORD_CHARS", 8000)
     with pytest.raises(UserError, match=f"a.jsonl, line 3: .*{named}"):
         read(f'{{"text": "fine"}}\n\n{line}\n'.encode(), "a.jsonl")
 

@@ -23,7 +23,7 @@ from steadygpt.data import cache
 from steadygpt.data.card import Amount
 from steadygpt.data.corpus import Corpus
 from steadygpt.data.reader import arrange
-from steadygpt.data.reading import decoding, formats, gutenberg, records, tables
+from steadygpt.data.reading import decoding, formats, gutenberg, json_parsing, records, tables
 from steadygpt.data.reading.decoding import BLOCK, Note, NotText
 from steadygpt.data.reading.documents import FileFormat, Pieces, Records, Select
 from steadygpt.data.reading.pretokenized import is_tokens
@@ -197,7 +197,7 @@ class FirstReleases(ThirdRelease):
             if text_field not in table.columns:
                 return "text"
         if kind == "jsonl":
-            first_record = records.first_json(file)
+            first_record = json_parsing.first_json(file)
             if isinstance(first_record, dict) and not _has_text_or_chat(first_record, settings):
                 return "text"
         return kind
@@ -205,7 +205,7 @@ class FirstReleases(ThirdRelease):
     def _begins_with_text(self, file: TextIO, settings: TextSettings) -> bool:
         """Tell whether a JSON file's first record, if it has any, can be read as text or a chat."""
         try:  # `json_records` raises for bad JSON, and `text_of` for a record without text
-            for place, record in islice(records.json_records(file, label=""), 1):
+            for place, record in islice(json_parsing.json_records(file, label=""), 1):
                 if not isinstance(record, dict):  # only 0.2 took a bare string for a document
                     return isinstance(record, str) and self.version > 1
                 if not settings.takes_as_example(record):  # it is no chat
@@ -301,8 +301,8 @@ def _table_rows(file: TextIO, label: str, table: tables.Table) -> Records:
     is_spaced = header_delimiters > 0 and spaced_delimiters >= header_delimiters
 
     try:
-        for cells in csv.reader(records.lines_of(file), skipinitialspace=is_spaced, **options):
-            is_blank = not "".join(cells).strip(records.BLANK)
+        for cells in csv.reader(json_parsing.lines_of(file), skipinitialspace=is_spaced, **options):
+            is_blank = not "".join(cells).strip(json_parsing.BLANK)
             repeats_header = len(cells) > 1 and tables.is_header(cells, columns)
             if not is_blank and not repeats_header:
                 filled_up = cells + [""] * len(columns)  # `zip` drops the cells that are left over
@@ -314,7 +314,7 @@ def _table_rows(file: TextIO, label: str, table: tables.Table) -> Records:
 def _read_through_header(file: TextIO, table: tables.Table) -> str:
     """Read past any title and past the header, and return the header's line."""
     line = ""
-    for line in records.lines_of(file):
+    for line in json_parsing.lines_of(file):
         cells = next(csv.reader([line], delimiter=table.delimiter, skipinitialspace=True), [])
         columns_if_header = replace(table, header=cells).columns
         if columns_if_header == table.columns:

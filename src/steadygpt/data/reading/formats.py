@@ -67,7 +67,7 @@ def recognize(file: TextIO, path: Path, label: str, settings: TextSettings, note
         note(WITH_MARKUP)
         return "text"
     if head.lstrip().startswith(("{", "[")):
-        from steadygpt.data.reading.records import first_json
+        from steadygpt.data.reading.json_parsing import first_json
 
         # `first_json` gives the first record, or None if the text only begins like JSON.
         if isinstance(first_json(file), dict | str):
@@ -81,7 +81,7 @@ def _is_json_in_script(file: TextIO, head: str) -> bool:
     """Tell whether a file only assigns JSON to a variable, like `var posts = [...]`."""
     if not JSON_IN_SCRIPT.match(head):
         return False
-    from steadygpt.data.reading.records import is_only_data
+    from steadygpt.data.reading.json_parsing import is_only_data
 
     return is_only_data(file)
 

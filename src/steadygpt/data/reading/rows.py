@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from steadygpt.data.reading import decoding, records, tables
+from steadygpt.data.reading import decoding, json_parsing, records, tables
 from steadygpt.data.reading.decoding import Note
 from steadygpt.data.reading.documents import END, FileFormat, Pieces, Records
 from steadygpt.data.reading.field_faults import FieldFaults
@@ -31,7 +31,7 @@ def rows_in(file: FileFormat, path: Path, label: str, note: Note) -> Records:
         return
     with decoding.open_text(path, label, file.encoding) as text_file:
         if file.kind in ("json", "jsonl"):
-            yield from records.json_records(text_file, label, file.settings.reads_nested_text)
+            yield from json_parsing.json_records(text_file, label, file.settings.reads_nested_text)
             return
         delimiters = "\t" if file.kind == "tsv" else tables.DELIMITERS
         table, field = tables.find_table(decoding.head_of(text_file), file.settings, delimiters)

@@ -14,12 +14,8 @@ from typing import Any, NamedTuple, TextIO
 from steadygpt.data.reading.decoding import Note, normalize
 from steadygpt.data.reading.documents import Records
 from steadygpt.data.reading.formats import HEADER_CHARS
-from steadygpt.data.reading.records import (
-    BLANK,
-    MAX_RECORD_CHARS,
-    lines_of,
-    no_such_field,
-)
+from steadygpt.data.reading.json_parsing import BLANK, MAX_RECORD_CHARS, lines_of
+from steadygpt.data.reading.records import no_such_field
 from steadygpt.data.reading.text_survey import PROSE
 from steadygpt.data.settings import TextSettings
 from steadygpt.errors import UserError
