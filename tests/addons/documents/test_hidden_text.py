@@ -213,3 +213,11 @@ def test_epub(case):
 def test_a_chapter_keeps_its_entities_and_accents(doctype):
     body = '<p>crème&mdash;rye <b hidden="">&hellip;</b>&amp; salt</p>'
     assert words_in("a.epub", book("", body, doctype)) == f"crème—rye & salt {FIRST}"
+
+
+def test_a_sloppy_package_and_a_missing_chapter_lose_no_other_chapter():
+    items = "".join(f'<item id="c{n}" href="{n}.xhtml" opf:role="a"/>' for n in range(3))
+    spine = "".join(f'<itemref idref="c{n}"/>' for n in range(3))
+    package = f"<package><manifest>{items}</manifest><spine>{spine}</spine></package>"
+    content = with_parts(files.epub("shown", FIRST), {"book.opf": package})
+    assert words_in("a.epub", content) == f"shown {FIRST}"

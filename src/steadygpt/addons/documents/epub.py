@@ -35,15 +35,13 @@ def as_shown(content: bytes) -> bytes:
         return name, book.read(name)
 
     container = book.read(_CONTAINER_PART)
-    package_name = zipped.parsed(container, recover=True).find(".//{*}rootfile").get("full-path")
-    package_name = package_name.lstrip("/")
+    package_name = _parsed(container).xpath("string(//@full-path)").lstrip("/")
     package = book.read(package_name)
     parts = {"mimetype": book.read("mimetype"), _CONTAINER_PART: container, package_name: package}
     for name in _chapter_names(package, package_name):
-        root = _parsed_chapter(book.read(name))
-        if root is not None:
-            _remove_hidden(root, _cascade_of(root, name, follow))
-            parts[name] = etree.tostring(root.getroottree(), encoding="utf-8")
+        root = _parsed(book.read(name))
+        _remove_hidden(root, _cascade_of(root, name, follow))
+        parts[name] = etree.tostring(root.getroottree(), encoding="utf-8")
     return zipped.packed(parts)
 
 
@@ -55,26 +53,23 @@ def _resolved(location: str, address: str) -> str:
 
 def _chapter_names(package: bytes, package_name: str) -> set[str]:
     """Find the parts in the book's reading order, which is called its spine."""
-    root = zipped.parsed(package, recover=True)
+    root = _parsed(package)
     spine_ids = {reference.get("idref") for reference in root.iter("{*}itemref")}
     items = [item for item in root.iter("{*}item") if item.get("id") in spine_ids]
     return {_resolved(package_name, item.get("href", "")) for item in items}
 
 
-def _parsed_chapter(chapter: bytes) -> Any:
-    """Parse a chapter as XHTML, or as HTML if it is not well-formed. Return None if it is empty."""
-    if not chapter.strip():
-        return None
+def _parsed(part: bytes) -> Any:
+    """Parse a part as XML, or as HTML if it is not well-formed. An empty part gives <html/>."""
     try:
-        return zipped.parsed(chapter)
+        return zipped.parsed(part)
     except etree.XMLSyntaxError:
         # To recover as XML would lose text, like a bare "&". It only tells the encoding.
-        recovered = zipped.parsed(chapter, recover=True)
+        recovered = zipped.parsed(part, recover=True) if part else None
         encoding = None if recovered is None else recovered.getroottree().docinfo.encoding
-        parser = etree.HTMLParser(
-            encoding=encoding or "utf-8", huge_tree=True, remove_comments=True
-        )
-        return etree.fromstring(chapter, parser)
+    parser = etree.HTMLParser(encoding=encoding or "utf-8", huge_tree=True, remove_comments=True)
+    root = etree.fromstring(part, parser)
+    return etree.Element("html") if root is None else root
 
 
 def _cascade_of(root: Any, name: str, follow: css.Follow) -> css.Cascade:
