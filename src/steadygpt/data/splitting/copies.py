@@ -39,7 +39,9 @@ _IGNORED = b" \t\n\v\f\r\"'"
 _WIDE_IGNORED = [
     mark.encode() for mark in (*"\xa0\u2009\u202f\u3000\u2018\u2019\u201c\u201d\u2014", "--")
 ]
-_LOWER_CASE = bytes(range(256)).lower()  # a table for `bytes.translate`
+_SPACE = ord(" ")
+# A table for `bytes.translate`, which gives lower case, and a space for each ignored byte.
+_FOLDED = bytes(_SPACE if byte in _IGNORED else byte for byte in range(256)).lower()
 
 
 def remove_held_out_passages(splits: list[SplitSource], has_other_training: bool) -> None:
@@ -147,9 +149,9 @@ class _Search:
             is_rare = self._counts[anchor_indices] <= MOST_COPIES
             # Runs are measured in the canonical text, which lacks white space and quotation marks.
             # Find the offset that each canonical byte has in the real text.
-            block_bytes = np.frombuffer(_with_plain_spaces(block), np.uint8)
-            is_ignored = np.isin(block_bytes, list(_IGNORED))
-            real_offsets = offset + np.flatnonzero(~is_ignored)
+            real_offsets = offset + np.flatnonzero(
+                np.frombuffer(_folded(block), np.uint8) != _SPACE
+            )
             for canonical_start, canonical_end in self._copied_runs(window_starts, is_rare):
                 last_byte = int(real_offsets[canonical_end - 1])
                 yield int(real_offsets[canonical_start]), last_byte + 1
@@ -219,21 +221,22 @@ def _pieces(split: SplitSource, part: Part) -> Iterator[bytes]:
 
 def _window_hashes(block: bytes) -> Hashes:
     """Hash every `WINDOW` consecutive bytes of the block's canonical text."""
-    return PassageHashes(np.frombuffer(canonical(block), np.uint8)).of_length(WINDOW)
+    # On a block, numpy leaves out the spaces sooner than `canonical` does.
+    folded = np.frombuffer(_folded(block), np.uint8)
+    return PassageHashes(folded.compress(folded != _SPACE)).of_length(WINDOW)
 
 
 def canonical(text: bytes) -> bytes:
     """Return the bytes that count: in lower case, without white space and quotation marks."""
-    return _with_plain_spaces(text).translate(_LOWER_CASE, _IGNORED)
+    return _folded(text).translate(None, b" ")
 
 
-def _with_plain_spaces(text: bytes) -> bytes:
-    """Replace each ignored mark of several bytes, like a curly quote, with as many spaces.
+def _folded(text: bytes) -> bytes:
+    """Return the text in lower case, with a space for each byte that does not count.
 
     The length stays, so an offset in the result is also one in the text.
     """
-    if text.isascii():  # a shortcut: "--" is the only such mark in ASCII
-        return text.replace(b"--", b"  ")
     for mark in _WIDE_IGNORED:
-        text = text.replace(mark, b" " * len(mark))
-    return text
+        if mark[-1] in text:  # the search for one byte is many times quicker, and mostly fails
+            text = text.replace(mark, b" " * len(mark))
+    return text.translate(_FOLDED)
