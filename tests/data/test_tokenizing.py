@@ -1,4 +1,5 @@
 import json
+import pickle
 from pathlib import Path
 from unittest import mock
 
@@ -97,6 +98,13 @@ def test_streamed_decoding_gives_whole_characters(kinds, kind, text):
     assert not any("\ufffd" in piece for piece in pieces)
 
 
+@pytest.mark.parametrize("kind", ["bytes", "char", "bpe"])
+def test_a_tokenizer_that_has_encoded_can_be_sent_to_a_spawned_process(kinds, kind):
+    text = "the river " * 20_000
+    ids = kinds[kind].encode(text)
+    assert pickle.loads(pickle.dumps(kinds[kind])).encode(text) == ids
+
+
 def test_bpe_learns_nothing_from_the_validation_part(story):
     Path("a.txt").write_text(story[:9000] + "qzqz" * 250)
     corpus = corpus_of("a.txt", tokenizer="bpe", split="cut")
@@ -108,6 +116,11 @@ def test_bpe_learns_from_a_bounded_seeded_sample(story, monkeypatch):
     monkeypatch.setattr(vocabularies, "BPE_SAMPLE_BYTES", 16_000)
     a, b, c = (vocabularies.learn_bpe([story], len(story), 400, seed) for seed in (1, 1, 2))
     assert a.definition == b.definition != c.definition
+
+
+@pytest.mark.parametrize(("vocab_size", "mebibytes"), [(300, 2), (8192, 4), (50_000, 16)])
+def test_a_larger_vocabulary_learns_from_a_larger_sample(vocab_size, mebibytes):
+    assert vocabularies.bpe_sample_bytes(vocab_size) == mebibytes * 2**20
 
 
 def test_ids_above_65535_survive():

@@ -78,6 +78,11 @@ class Tokenizer:
         if self._is_byte_level:  # its decoder would garble an added token like "Brötchen"
             _decode_added_tokens_as_text(library, self._added_text_tokens.values())
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the encoders, which cannot be pickled. A copy makes its own when it encodes."""
+        encoders = ("_encoder", "_strict_char_encoder")
+        return {name: value for name, value in vars(self).items() if name not in encoders}
+
     # What it is
 
     @cached_property
