@@ -16,7 +16,7 @@ import time
 from itertools import count
 from pathlib import Path
 
-from benchmarks.contenders import UNTIMED_STEPS, time_trainer
+from benchmarks.suites.trainers import UNTIMED_STEPS, time_trainer
 
 PEAK_LR, MIN_LR, WARMUP_SHARE = 6e-4, 6e-5, 0.05  # nanoGPT's rates, with gpt2_124m.yaml's warmup
 VALIDATION_BATCHES = 20
@@ -73,7 +73,7 @@ def trainer(tokens: str, size: dict, steps: int, windows: int, device: str) -> d
     options = {"bf16": bf16, "tf32": bf16, "fp16": dtype == torch.float16, "use_cpu": not dtype}
     text = _windows(Path(tokens, "train.bin"), steps * windows, size["context"])
     batches = size["batch"], windows // size["batch"]
-    step = time_trainer(config, text, *batches, torch_compile=size["compiled"], **options)["step"]
+    step = time_trainer(config, text, *batches, torch_compile=size["compiled"], **options)
     return {"step_seconds": [step]}
 
 

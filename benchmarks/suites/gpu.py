@@ -14,8 +14,9 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from benchmarks.contenders import UNTIMED_STEPS
-from benchmarks.measuring import Failed, run, spread
+from benchmarks.processes import Failed, run
+from benchmarks.rounds import spread
+from benchmarks.suites.trainers import UNTIMED_STEPS
 
 ROWS = ("speed", "memory", "recipe", "shakespeare", "resume", "trainer", "default_path")
 SPEED_STEPS = 6
@@ -48,7 +49,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     group.add_argument("--minutes", type=float, default=7.9, help="the limit, without --against")
     group.add_argument("--sooner", type=float, default=2.5, help="the gain that our run is cut for")
-    group.add_argument("--toy", action="store_true", help="a tiny model, to try it out on a CPU")
+    group.add_argument("--corpus", type=Path, help="a text; by default, the installed packages")
 
 
 def write_python_sources(path: Path, most_bytes: float) -> Path:
@@ -89,8 +90,9 @@ class Benchmark:
     def _contender(self, name: str, environment: dict | None = None, **job: object) -> dict:
         if (left := self.deadline - time.monotonic()) <= 0:
             raise Failed("The time is up. Raise --minutes, or pick this with --rows.")
-        command = [sys.executable, "-m", "benchmarks.gpu_contenders", name, json.dumps(job)]
-        figures, printed = run(command, timeout=left, **environment or {})
+        command = [sys.executable, "-m", "benchmarks.suites.gpu_contenders", name, json.dumps(job)]
+        figures = run(command, timeout_seconds=left, **environment or {})
+        printed = figures["printed"]
         return figures | json.loads(printed[printed.rindex('{"contender"') :].splitlines()[0])
 
     def _peer(self, steps: int, windows: int, name: str | None = None) -> dict:
@@ -222,7 +224,7 @@ class Benchmark:
         return f"killed and resumed: {verdict}"
 
     def against(self) -> str:
-        seconds = run(self.options.against, self.options.against_dir)[0]["seconds"]
+        seconds = run(self.options.against, self.options.against_dir or Path())["seconds"]
         ours = self._shakespeare_seconds
         return f"{seconds:.1f} s" + (f", {seconds / ours:.2f}x our Shakespeare run" if ours else "")
 
