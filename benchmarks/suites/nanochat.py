@@ -62,10 +62,10 @@ def _train(runs: BudgetRuns, setting: Setting, seed: int) -> Figures:
     """Train nanochat in a process of its own, on the same sets as ours."""
     if not (runs.folder / "val.npy").exists():
         call(nanochat_recipe.tokenize, runs.folder)
-    arguments = (runs.options.against_dir, runs.folder, *setting, seed)
-    if runs.options.toy:
-        return call(nanochat_recipe.train, *arguments, TOY_SECONDS, TORCH_COMPILE_DISABLE=1)
-    return call(nanochat_recipe.train, *arguments, SECONDS)
+    options = runs.options
+    seconds = TOY_SECONDS if options.toy else SECONDS
+    job = (options.against_dir, runs.folder, *setting, seed, seconds)
+    return call(nanochat_recipe.train, *job, not options.toy)
 
 
 def best_setting(start: Setting, bits_of: Callable[[Setting], float]) -> Setting:

@@ -49,7 +49,13 @@ def tokenize(folder: str) -> None:
 
 
 def train(
-    checkout: str, folder: str, depth: int, step_tokens: int, seed: int, seconds: float
+    checkout: str,
+    folder: str,
+    depth: int,
+    step_tokens: int,
+    seed: int,
+    seconds: float,
+    compiles: bool,
 ) -> Figures:
     """Train for `seconds` of steps. Starting, tokenizing, compiling and scoring are not counted."""
     from steadygpt.support.startup import keep_freed_memory
@@ -69,6 +75,7 @@ def train(
     weight_decay = WEIGHT_DECAY * rate_scale * size_scale
     optimizer = model.setup_optimizer(**{name: rate * rate_scale for name, rate in RATES.items()})
 
+    torch.compiler.set_stance("default" if compiles else "force_eager")  # for its optimizer too
     compiled = torch.compile(model, dynamic=False)
     for step, (inputs, targets) in enumerate(_batches(folder, step_tokens)):
         if step <= 1:  # the first step compiles, so the clock starts again after it
