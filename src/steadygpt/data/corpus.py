@@ -1,9 +1,4 @@
-"""A prepared corpus in the cache: its tokens, its tokenizer, its data card and its manifest.
-
-A *part* is the training, validation or test set. The *card* is the summary of what the corpus
-holds. An *example* is a row that stays whole, like a chat, and its *kind* is the add-on's code for
-it. A *window* is one sequence that the model is given.
-"""
+"""A prepared corpus in the cache: its tokens, its tokenizer, its data card and its manifest."""
 
 import hashlib
 import json
@@ -72,11 +67,7 @@ class Corpus:
                 self.masks[part] = self._open_masks(part)
 
     def _open_tokens(self, part: Part, token_sources: Mapping[int, "TokenSource"]) -> TokenChain:
-        """Open a part's tokens as one sequence, with the sources in their order.
-
-        The sources that were text lie back to back in one file of the cache. `token_sources` are
-        the other sources, by their numbers: the user's own files of tokens, which stay in place.
-        """
+        """Open a part's tokens as one sequence: text from the cache, and token files in place."""
         cache_file = TokenFile(self.file(part), self.tokenizer.dtype, self.hashes[part])
         if not token_sources:
             token_count = sum(source.parts[part].tokens for source in self.card.sources)

@@ -1,10 +1,4 @@
-"""The one path from files to a corpus: read, clean, split, learn a tokenizer, encode, cache.
-
-A *part* is the training, validation or test set. A `Division` is one source, with the part that
-each of its files is in. `Splits` has the cleaned text for each source and part, and a *spool* is
-the scratch file that holds it. The *card* is the summary of what the corpus holds. An *example* is
-a row that stays whole, like a chat.
-"""
+"""The one path from files to a corpus: read, clean, split, learn a tokenizer, encode, cache."""
 
 import hashlib
 import math
@@ -94,11 +88,9 @@ def prepare_corpus(
 
 
 def _add_uncached_notes(card: DataCard, sources: list[Source], settings: TextSettings) -> None:
-    """Update a data card from the cache with the facts of this command.
+    """Give a cached card this command's names, skipped files and notices of idle settings.
 
-    The cache finds a text by its contents alone. So the cached card may have been written when the
-    source had another name, or when other files were skipped. This sets the current names and
-    skipped files, and adds notices of the settings that had no effect.
+    The cache finds a text by its contents alone, so those may have been others when it was stored.
     """
     for source_card, source in zip(card.sources, sources, strict=True):
         cached_name = source_card.name
@@ -137,10 +129,7 @@ def _token_sources(
 
 
 def _build(entry: CacheEntry, token_sources: _TokenSources, scratch: Path) -> Corpus:
-    """Build a corpus in the scratch folder, check it, and only then move it into the cache.
-
-    `token_sources` are the user's own files of tokens, by source number. They are not copied.
-    """
+    """Build a corpus in the scratch folder, check it, and only then move it into the cache."""
     settings = entry.settings
     reader = entry.reader
 
@@ -183,11 +172,7 @@ def _build(entry: CacheEntry, token_sources: _TokenSources, scratch: Path) -> Co
 def _empty_corpus(
     entry: CacheEntry, splits: Splits, token_sources: _TokenSources, folder: Path
 ) -> Corpus:
-    """Make a corpus with its tokenizer and a card for each source, but no encoded text yet.
-
-    Each source's number is a key of `splits` if the source is text, and otherwise of
-    `token_sources`.
-    """
+    """Make a corpus with its tokenizer and a card for each source, but no encoded text yet."""
     tokenizer = _tokenizer_for(entry, splits)
     card = DataCard(
         sources=[],
@@ -220,7 +205,7 @@ def _tokenizer_for(entry: CacheEntry, splits: Splits) -> Tokenizer:
     if isinstance(tokenizer, str):  # `char` or `bpe`
         tokenizer = _learn(tokenizer, splits, entry.bpe_vocab_size, entry.settings.split_seed)
         write_text(entry.learned_file(), tokenizer.definition)
-    tokenizer = tokenizer.with_conventions(entry.conventions)  # the model's BOS, template, etc.
+    tokenizer = tokenizer.with_conventions(entry.conventions)
     if any(split.spool.has_examples for split in distinct(splits)):
         tokenizer = entry.reader.example_kind().tokenizer_for(tokenizer)
         write_text(entry.examples_marker(), "")
@@ -240,10 +225,7 @@ def _learn(kind: str, splits: Splits, vocab_size: int, seed: int) -> Tokenizer:
 
 
 def _texts_of(splits: Splits, part: Part) -> Iterator[str]:
-    """Yield a part's text in pieces, source after source, for a tokenizer to learn from.
-
-    Of an example, like a chat, only the plain text is yielded, and not its stored structure.
-    """
+    """Yield a part's text in pieces, for a tokenizer to learn from. Of a chat, only its words."""
     for by_part in splits.values():
         split = by_part[part]
         if split.spool.has_examples:
@@ -256,9 +238,7 @@ def _texts_of(splits: Splits, part: Part) -> Iterator[str]:
 def _source_card(division: Division, by_part: dict[Part, SplitSource]) -> SourceCard:
     """Describe one source of text as it was read and split. Its tokens are counted later.
 
-    `by_part` gives each part the text that it is read from. A part that is cut out of the training
-    files has the very same object as "train". Its `spool` is the scratch file of cleaned text,
-    which also records what was read, skipped and dropped.
+    In `by_part`, a part that is cut out of the training files has the very same object as "train".
     """
     training = by_part["train"]
     files: set[Path] = set()
@@ -291,7 +271,7 @@ def _source_card(division: Division, by_part: dict[Part, SplitSource]) -> Source
             for part, split in by_part.items()
         },
         format=kind,
-        val_unlikeness=training.unlikeness,  # how much the held-out end differs from the rest
+        val_unlikeness=training.unlikeness,
         test_only=division.only == "test",
         opened_files=dict(Counter(opener.kind for opener in openers.values())),
         libraries=installed_versions(libraries),
@@ -315,10 +295,7 @@ def _encode_part(
     settings: TextSettings,
     report_bytes: Callable[[int], object],
 ) -> None:
-    """Write one part's tokens, source after source, and the loss masks of any chats.
-
-    `report_bytes` advances the progress bar by that many bytes of text.
-    """
+    """Write one part's tokens, source after source, and the loss masks of any chats."""
     tokenizer = corpus.tokenizer
     with ExitStack() as stack:
         write_tokens = stack.enter_context(_writing(corpus, part))

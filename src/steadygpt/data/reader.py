@@ -1,11 +1,6 @@
 """The steps from a source's name to its split text and its tokens.
 
 A run that an earlier release stored has a reader of its own, which replaces whole steps.
-
-A *part* is the training, validation or test set, and the last two are *held out*. A `Division` is
-one source, with the part that each of its files is in. A `Spool` is cleaned text in a scratch file.
-A `SplitSource` is a spool that is divided between parts. An *example* is a row that stays whole,
-like a chat.
 """
 
 import sqlite3
@@ -105,7 +100,7 @@ class Reader:
         for division in divisions:
             named_sets.append([division.named.get(file) for file in division.source.files])
             names_in_notes.append([file.name for file in division.despite_names])
-        extractors = self._openings_for_key(contents, divisions, settings)  # of PDF, Word, etc.
+        extractors = self._openings_for_key(contents, divisions, settings)
         key_settings = settings.for_cache_key()
         return cache.key(contents, key_settings, named_sets, names_in_notes, extractors, repr(self))
 
@@ -131,14 +126,10 @@ class Reader:
     def split(
         self, texts: dict[int, Division], settings: TextSettings, scratch: Path, has_tokens: bool
     ) -> Splits:
-        """Read, clean and split the sources that are text.
-
-        `texts` has those sources by their numbers. `has_tokens` says that files of tokens give
-        training data too. The result has the text of each source and part.
-        """
+        """Read, clean and split the sources of text. With `has_tokens`, others train too."""
         # A resumed run gets here only if its text is not in the cache. Other versions of libraries,
         # like a PDF reader, might then extract other text.
-        if self.earlier_libraries:  # which is set only if their versions have changed
+        if self.earlier_libraries:
             raise UserError("The libraries that read this run's text are no longer installed.")
         spools, held_out_rows = _spool(texts, settings, scratch, known_rows={})
         # A column `split` may hold out rows of the training files. That shows only after the
@@ -159,7 +150,6 @@ class Reader:
             divide_text(distinct(splits), settings, database)
         for (number, part), by_file in held_out_rows.items():
             _note_rows(texts[number], splits[number]["train"], part, by_file.total())
-        # Cut from training the passages that also occur in held-out text.
         copies.remove_held_out_passages(distinct(splits), has_tokens)
         return splits
 

@@ -35,7 +35,7 @@ IN_CACHE_KEYS = {"chat_forms": FORMS, "chats": None, "special_tokens": False}
 def has_form(fields: Iterable[str], forms: Forms = FORMS) -> bool:
     """Tell whether a row has a set of fields that marks a chat, like "prompt" and "completion"."""
     names = {name.lower() for name in fields}
-    return any(names.issuperset(form) for form in forms)
+    return any(map(names.issuperset, forms))
 
 
 def first_fields_in(text: str) -> list[str]:

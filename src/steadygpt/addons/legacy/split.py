@@ -14,7 +14,7 @@ import numpy as np
 
 from steadygpt.data.reading.spool import BUCKETS, Document, Span, Spool
 from steadygpt.data.settings import PARTS, Part, TextSettings
-from steadygpt.data.splitting.split import interleaved_bounds
+from steadygpt.data.splitting.interleaving import interleaved_bounds
 from steadygpt.data.splitting.split_source import SplitSource
 from steadygpt.data.splitting.unlikeness import UNLIKE, unlikeness
 from steadygpt.errors import UserError

@@ -1,7 +1,6 @@
 """One source's documents, cleaned and held in scratch files so that they can be read again.
 
-Those files are the *spool*. An *example* is a row that an add-on reads whole, like a chat. It is
-stored as one document. *Held-out* text is that of the validation and test sets.
+Those files are the *spool*. An example, like a chat, is stored as one document.
 """
 
 import codecs
@@ -65,12 +64,7 @@ class Cleaner:
         self._seen.close()
 
     def reason_to_drop(self, start: str, chars: int, digest: bytes) -> str | None:
-        """Return why a document is dropped, or None if it is kept.
-
-        `start` is the document's first `JUDGED_CHARS` characters. `chars` is its whole length, and
-        `digest` is a hash of its whole text. A kept document is remembered, so that later copies
-        are dropped.
-        """
+        """Return why a document with this `start` is dropped. Or remember it, and return None."""
         settings = self.settings
         is_whole = chars == len(start)
         if is_whole and (not start or start.isspace()):
@@ -218,10 +212,7 @@ class Spool:
     def _add(
         self, pieces: Pieces, text_file: BinaryIO, index_file: BinaryIO, cleaner: Cleaner, seed: int
     ) -> None:
-        """Write a file's documents to the spool, and index those that cleaning keeps.
-
-        `pieces` has each document's text in any number of strings, and then `END`.
-        """
+        """Write a file's documents to the spool, and index those that cleaning keeps."""
         # A document's hash finds its duplicates, and also decides whether it is held out. The hash
         # begins with the split's seed, so that another seed holds out other documents.
         seeded = hashlib.sha256(f"{seed} ".encode())
@@ -292,10 +283,7 @@ class Spool:
         raise UserError(f"{self.source.name} is empty or has no text to train on{detail}. {remedy}")
 
     def take_notes_of(self, other: "Spool") -> None:
-        """Add another spool's notes, skipped files and dropped documents to this spool's.
-
-        The caller discards an empty validation or test spool, but must still report why it is so.
-        """
+        """Add another spool's notes, skipped files and dropped documents to this spool's."""
         self.skipped += other.skipped
         self.dropped += other.dropped
         for message, labels in other._notes.items():
@@ -340,11 +328,7 @@ class Spool:
         self.documents = kept_count
 
     def read(self, documents: Iterable[Iterable[Span]]) -> Pieces:
-        """Yield the text of some documents in pieces, with `END` after each document.
-
-        Each of the `documents` is given as its (start, end) byte offsets in the spool: one span, or
-        several that are read in turn.
-        """
+        """Yield documents, each given as its spans of the spool, in pieces and then `END`."""
         decoder = codecs.getincrementaldecoder("utf-8")()  # a block may end inside a character
         with self.open() as file:
             for spans in documents:

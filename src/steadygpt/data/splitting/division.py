@@ -1,9 +1,4 @@
-"""One source's files, by the set that each is in.
-
-A *source* is one file, folder, glob or URL that the user names. A *part* or *set* is training,
-validation or test, and the last two are *held out*. A part is *stated* if `data.val_path` or
-`data.test_path` gives it.
-"""
+"""One source's files, by the set that each is in."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
@@ -40,7 +35,6 @@ class Division:
 
     def part_of(self, file: Path) -> Part:
         """Return the set that one of the source's files is in."""
-        # `only` is set if the whole source is one held-out set. `named` has single held-out files.
         return self.only or self.named.get(file, "train")
 
     def files(self, part: Part) -> tuple[Path, ...]:
@@ -48,8 +42,6 @@ class Division:
 
         If `data.test_path` is set, say, a `test.txt` under `data.path` is not read at all.
         """
-        # `only` is the set of a source of `data.val_path` or `data.test_path`, and else None.
-        # `stated` has the sets that those two settings give.
         is_of_data_path = not self.only
         if is_of_data_path and part in self.stated:
             return ()
@@ -81,7 +73,6 @@ class Division:
             files_by_use.setdefault(reason, []).append(file)
         why = "as its dataset has it" if self.source.declared_sets else "by its name"
         for part in HELD_OUT:
-            # `only` marks a source of `data.val_path` or `data.test_path`, which needs no notice.
             if part in parts_with_text and not self.only:
                 files_by_use[f"the {SET_NAMES[part]} set, {why}"] = list(self.files(part))
         not_held_out = "read like the other files, and not held out by its name"
@@ -142,9 +133,7 @@ def divide(
 def _guess_by_names(sources: list[Source]) -> list["Guesses"]:
     """Guess from their names which files of each source are held out.
 
-    A dataset that declares its own sets gets no guesses. Nor does a lone file, which is always
-    trained on. The result has a dict for each source, from a file to the set that its name
-    suggests.
+    A dataset that declares its own sets gets no guesses. Nor does a lone file.
     """
     undeclared = [source for source in sources if not source.declared_sets]
     if sum(len(source.files) for source in undeclared) < 2:

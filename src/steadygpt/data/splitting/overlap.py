@@ -1,7 +1,4 @@
-"""How much of a held-out set also stands in the training set, token for token.
-
-A part is one set: train, val or test. The corpus's card holds what was measured as it was prepared.
-"""
+"""How much of a held-out set also stands in the training set, token for token."""
 
 import math
 from collections.abc import Iterator
@@ -98,8 +95,7 @@ def refuse_heavy_overlap(corpus: Corpus) -> None:
 def _sample_passages(corpus: Corpus, part: Part, passage_tokens: int) -> Iterator[Hashes]:
     """Yield the hashes of up to `SAMPLES` evenly spaced passages of a held-out part, by block.
 
-    `overlap` looks for these passages in training. A passage that the loss leaves out, like a
-    chat's prompt, is skipped.
+    A passage that the loss leaves out, like a chat's prompt, is skipped.
     """
     part_tokens = len(corpus.held[part])
     spacing = math.ceil(part_tokens / SAMPLES)

@@ -1,9 +1,7 @@
 """Dividing each source between training, validation and test, before any tokenizing.
 
-A source is one entry of `data.path`. Its cleaned text lies in a scratch file, the spool, and its
-`SplitSource` records which byte spans go to each part: train, val or test. Documents that must stay
-together, like equal ones, are linked into a group. The first, its leader, is placed by a rule, and
-the other members follow it.
+Documents that must stay together, like equal ones, are linked into a group. The first, its leader,
+is placed by a rule, and the other members follow it.
 """
 
 import sqlite3
@@ -21,10 +19,6 @@ from steadygpt.data.splitting.unlikeness import UNLIKE, unlikeness
 
 # With fewer, one document is too coarse a step to come near the share that was asked for.
 MIN_DOCUMENTS_FOR_AUTO = 20
-# In one round of an interleaved split, each part has a turn.
-FEWEST_ROUNDS = 10
-MOST_ROUNDS = 100
-SHORTEST_TURN_BYTES = 256
 
 Placed = dict[Part, list[Span]]  # what each part has of one document
 
@@ -96,11 +90,7 @@ def divide_text(
 
 
 def _place_documents(split: SplitSource, source: int, rules: list[Rule], links: Links) -> None:
-    """Write one source's parts. A document goes by the source's rule, or follows its leader.
-
-    `source` is the split's index in `rules`, which has the rule of every source. A leader is the
-    first of a group of documents that must stay together, and may lie in another source.
-    """
+    """Write one source's parts. A document goes by the source's rule, or follows its leader."""
     with split.writing() as add:
         for document, leader in links.documents(source):
             if leader:
@@ -136,10 +126,7 @@ def _like_leader(spool: Spool, document: Document, leader: Leader, rules: list[R
 
 
 def _choose_rule(split: SplitSource, settings: TextSettings, links: Links, source: int) -> Rule:
-    """Choose how to divide a source, and record the method and any notices in its split.
-
-    `source` is the split's index in `links`, which knows the documents that must stay together.
-    """
+    """Choose how to divide a source, and record the method and any notices in its split."""
     spool = split.spool
     val_share, test_share = settings.fractions(split.parts)
     if not (val_share or test_share) or not spool.documents:
@@ -160,6 +147,8 @@ def _choose_rule(split: SplitSource, settings: TextSettings, links: Links, sourc
             split.method = "cut"
             return rule
     split.method = "interleaved"
+    from steadygpt.data.splitting.interleaving import interleaved_bounds
+
     return ByOffset(interleaved_bounds(spool, val_share, test_share))
 
 
@@ -204,30 +193,3 @@ def _byte_offset_after(spool: Spool, leaders: Iterable[tuple[Document, int]], ch
             return spool.byte_offset(chars_into_document, document.start)
         chars_left -= group_chars
     return spool.bytes
-
-
-def interleaved_bounds(spool: Spool, val: Fraction, test: Fraction) -> list[int]:
-    """Return the byte offsets between which training, validation and test take turns.
-
-    The text is divided into equal rounds, in which each of the three parts has one turn. `val` and
-    `test` are the shares of the text to hold out.
-    """
-    held_out_bytes = spool.bytes * (val or test)  # validation's, or without that the test set's
-    rounds_of_shortest_turns = held_out_bytes // SHORTEST_TURN_BYTES
-    rounds = min(max(rounds_of_shortest_turns, FEWEST_ROUNDS), MOST_ROUNDS)
-    held_out_turn_bytes = int(held_out_bytes / rounds)
-    # Where the turns of training, validation and test end, as shares of a round.
-    turn_ends = (1 - val - test, 1 - test, 1)
-
-    bounds = [0]
-    for round_number in range(rounds):
-        for turn_end in turn_ends:
-            rounds_passed = round_number + turn_end
-            offset = int(spool.bytes * rounds_passed / rounds)
-            # Move on to the next line's start, if that is within a held-out turn's length.
-            bytes_to_newline = spool.bytes_at(offset, held_out_turn_bytes).find(b"\n")
-            if bytes_to_newline >= 0:
-                offset += bytes_to_newline + 1
-            # The previous bound may have moved past this one, and the bounds must stay sorted.
-            bounds.append(max(bounds[-1], spool.whole_character(offset)))
-    return bounds

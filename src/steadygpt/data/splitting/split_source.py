@@ -1,8 +1,4 @@
-"""Which bytes of a spool each part has. The split writes that, and taking out copies narrows it.
-
-A spool is the scratch file with one source's cleaned documents. A part is train, val or test. A
-span is the start and the end of some bytes in the spool.
-"""
+"""Which bytes of a spool each part has. The split writes that, and taking out copies narrows it."""
 
 import struct
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -26,10 +22,7 @@ class SplitSource:
     """A spool, with the spans of it that each part has. These are kept in scratch files."""
 
     def __init__(self, spool: Spool, parts: Collection[Part]) -> None:
-        """Begin with no text assigned. `spool` is the scratch file with one source's text.
-
-        `parts` are the sets to divide it between: train and any others, or only val or only test.
-        """
+        """Begin with no text in `parts`: train and any others, or only val or only test."""
         self.spool = spool
         self.parts = parts
         self.method = "none"  # or `cut`, `interleaved` or `documents`
@@ -46,7 +39,6 @@ class SplitSource:
 
     def held_out_shares(self, settings: TextSettings) -> dict[Part, Fraction]:
         """Return the share of each part that is to be split off this text."""
-        # `fractions` gives (val, test), with 0 for a part that this text does not supply.
         shares = zip(HELD_OUT, settings.fractions(self.parts), strict=True)
         return {part: share for part, share in shares if share}
 

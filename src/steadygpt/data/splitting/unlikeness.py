@@ -1,7 +1,7 @@
 """Whether the end of a text is unlike the rest, as an index or the end of a sorted list is.
 
 Such an end would be a misleading held-out set, so by default the split then holds out passages from
-all through the text. A spool is the scratch file with one source's text.
+all through the text.
 """
 
 import random
