@@ -79,7 +79,7 @@ def through_onednn(monkeypatch):
     """Take oneDNN on any CPU that has it, and for products of any size."""
     if not torch.backends.mkldnn.is_available():
         pytest.skip("this build of torch has no oneDNN")
-    monkeypatch.setattr(products, "_is_onednn_quicker", lambda: True)
+    monkeypatch.setattr(products, "IS_AMD_WITH_AVX512", True)
     monkeypatch.setattr(products, "FEWEST_MULTIPLY_ADDS", 1)
 
 

@@ -152,11 +152,14 @@ def rows_of_logits(vocab_size: int, on_cpu: bool) -> int:
 
     The fused loss saves memory by never holding the logits of a whole batch.
     """
-    # Few enough for a CPU's cache, and enough to keep a GPU busy.
-    logits_at_once = 2**19 if on_cpu else 2**28
     # Each slice of rows reads the whole head and its gradient, so very small slices are slow.
     fewest_rows = 256
-    return max(fewest_rows, logits_at_once // vocab_size)
+    if not on_cpu:
+        return max(fewest_rows, 2**28 // vocab_size)  # enough to keep a GPU busy
+    # Few enough for a CPU's last cache. A CPU builds a kernel for each shape, and a sampled softmax
+    # has another vocabulary in each step, so the rows are a power of two.
+    fitting_rows = max(fewest_rows, 2**22 // vocab_size)
+    return 2 ** int(math.log2(fitting_rows))
 
 
 def _list_divisors(number: int) -> str:

@@ -114,8 +114,7 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     """Zero that share of x at random, and scale up the rest. Pass a rate of 0 to evaluate."""
     if rate == 0:
         return x
-    # `cpu.takes` holds for fp32 on a CPU, outside compiled code.
-    return cpu.dropout(x, rate) if cpu.takes(x) else F.dropout(x, rate)
+    return cpu.dropout(x, rate) if cpu.takes_dropout(x) else F.dropout(x, rate)
 
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:

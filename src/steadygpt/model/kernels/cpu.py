@@ -4,15 +4,15 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from steadygpt.model.kernels.products import IS_AMD_WITH_AVX512
 from steadygpt.support.devices import has_quick_bf16
 
 # Attention by products holds its weights for the backward pass, and those grow with the square of
 # the context. Up to this length they take no more memory than a block's other activations.
 LONGEST_HELD_CONTEXT = 1024
-HAS_QUICK_BF16 = has_quick_bf16()  # a constant, since the compiler cannot trace the question
+HAS_QUICK_BF16_PRODUCTS = IS_AMD_WITH_AVX512 and has_quick_bf16()
 DROPOUT_LEVELS = 2**16  # the rate is rounded to a multiple of 1 / DROPOUT_LEVELS
 
 
@@ -24,13 +24,18 @@ def takes(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling()
 
 
+def takes_dropout(x: Tensor) -> bool:
+    """Tell whether `dropout` applies to x: as in `takes`, and also in a quick bf16."""
+    if x.dtype == torch.bfloat16 and HAS_QUICK_BF16_PRODUCTS:
+        return x.is_cpu and not torch.compiler.is_compiling()
+    return takes(x)
+
+
 def dropout(x: Tensor, rate: float) -> Tensor:
     """Apply dropout with 16 random bits for each element, where torch draws 64.
 
     Drawing random bits is the slowest part of dropout.
     """
-    if torch.compiler.is_compiling():  # the compiler draws and fuses its own
-        return F.dropout(x, rate)
     # Give each element a random int16, its "level". One random int64 supplies four levels.
     draw_count = math.ceil(x.numel() / 4)
     lowest_int64 = -(2**63)  # from here up, so that all 64 bits are random
@@ -45,17 +50,15 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     scale = DROPOUT_LEVELS / kept_levels  # so that the mean of x stays the same
     # The mask is 0 for a dropped element, and `scale` for a kept one.
     mask = levels.float().ge_(lowest_kept_level).mul_(scale)
-    return (x * mask).type_as(x)
+    return (x * mask).type_as(x)  # in bf16, the scale would be off by up to 0.4%
 
 
 def prefers_products(q: Tensor, dropout_rate: float) -> bool:
     """Tell whether `attention_by_products` is quicker than torch's attention for these queries."""
-    if not q.is_cpu:
-        return False
-    if q.dtype == torch.bfloat16:
-        return q.size(2) <= LONGEST_HELD_CONTEXT and HAS_QUICK_BF16
-    # The fused attention has no dropout, so torch too would hold all the weights.
-    return dropout_rate > 0 and takes(q)
+    if dropout_rate:  # the fused attention has none, so torch too would hold all the weights
+        return takes_dropout(q)
+    is_short = q.size(2) <= LONGEST_HELD_CONTEXT
+    return q.is_cpu and q.dtype == torch.bfloat16 and is_short and HAS_QUICK_BF16_PRODUCTS
 
 
 def attention_by_products(q: Tensor, k: Tensor, v: Tensor, dropout_rate: float) -> Tensor:

@@ -4,39 +4,34 @@ torch multiplies fp32 matrices with MKL, which leaves AVX-512 unused on AMD's CP
 with torch too, and is over twice as quick there. It rounds nothing to fewer bits.
 """
 
-from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from steadygpt.support.devices import CPU, device_name
 
 FEWEST_MULTIPLY_ADDS = 2**23  # in a smaller product, oneDNN's set-up costs more than it saves
-
-
-@cache
-def _is_onednn_quicker() -> bool:
-    """Tell whether this is the kind of CPU on which oneDNN was measured to be quicker."""
-    return (
-        torch.backends.mkl.is_available()
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and "AMD" in device_name(CPU)
-    )
+# The kind of CPU on which the quicker ways were measured. It is a constant, since the compiler
+# cannot trace these questions.
+IS_AMD_WITH_AVX512 = (
+    "AMD" in device_name(CPU)
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and torch.backends.mkldnn.is_available()
+)
 
 
 def suits_onednn(a: Tensor, b: Tensor) -> bool:
     """Tell whether oneDNN should compute a (..., rows, inner) @ b (inner, columns)."""
     return (
-        a.is_cpu
+        IS_AMD_WITH_AVX512
+        and a.is_cpu
         and a.ndim > 1
         and a.dtype == b.dtype == torch.float32
-        and not torch.compiler.is_compiling()
         and a.numel() * b.size(1) >= FEWEST_MULTIPLY_ADDS
         and not torch.is_autocast_enabled("cpu")
         and bool(torch.backends.mkldnn.enabled)
-        and _is_onednn_quicker()
     )
 
 
@@ -53,10 +48,20 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Compute `x @ weight.T + bias`. The other arguments say that no activation follows."""
+    if torch.compiler.is_compiling():
+        return _opaque_linear(x, weight, bias)
     # oneDNN has quick kernels only for a matrix without gaps, stored by rows or by columns.
     if not weight.T.is_contiguous():
         weight = weight.contiguous()
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+# The compiler cannot translate oneDNN's operation, so it gets one that it calls as it is. The name
+# is this module's, since an exported model brings a copy of this file.
+_opaque_linear = torch.library.custom_op(
+    f"{__name__.replace('.', '_')}::linear", _onednn_linear, mutates_args=()
+)
+_opaque_linear.register_fake(F.linear)  # which tells the compiler the result's shape
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -23,6 +23,7 @@ from steadygpt.errors import UserError
 from steadygpt.model import kernels
 from steadygpt.model.family import FamilyNetwork
 from steadygpt.model.gpt import GPT
+from steadygpt.model.kernels.products import IS_AMD_WITH_AVX512
 from steadygpt.settings import Switch
 from steadygpt.training.devices.hardware import compute_dtype
 
@@ -141,10 +142,7 @@ class FastPaths:
 
         `validation_shape` is the validation batches' (batch, time), or None if their shapes vary.
         """
-        compile_options: dict[str, Any] = {}
-        if torch.are_deterministic_algorithms_enabled():
-            # Stated here too, since the backward pass is compiled later, on another thread.
-            compile_options["options"] = {"deterministic": True}
+        compile_options = _compile_options() if self.compiled else {}
         if not isinstance(network, GPT):
             # Any other network can only be compiled. For a model of transformers that means its
             # blocks, since its loss does not call the network's `forward`.
@@ -187,6 +185,17 @@ class FastPaths:
         if not self.cast_once:
             return []
         return [layer for layer in network.modules() if isinstance(layer, kernels.Linear)]
+
+
+def _compile_options() -> dict[str, Any]:
+    """Return the arguments of `torch.compile`."""
+    inductor_options = {}
+    if torch.are_deterministic_algorithms_enabled():
+        # Stated here too, since the backward pass is compiled later, on another thread.
+        inductor_options["deterministic"] = True
+    if IS_AMD_WITH_AVX512:
+        inductor_options["cpp.vec_isa_ok"] = True  # which saves six seconds of trial builds
+    return {"options": inductor_options} if inductor_options else {}
 
 
 def available(
