@@ -13,27 +13,29 @@ from tests.support.soak import soak
 
 
 def main() -> None:
+    """Run the soak, list what was done to the run, and fail if it ended on other bits."""
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to fit.")
     parser.add_argument("--interruptions", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--remote", action="store_true", help="keep the run in moto's S3 server")
-    options, extra = parser.parse_known_args()
+    options, fit_flags = parser.parse_known_args()
     server = None
     if options.remote:
         from tests.support.s3 import S3Server
 
-        os.environ.update((server := S3Server()).environment)
+        server = S3Server()
+        os.environ.update(server.environment)
         server.connect()
     with tempfile.TemporaryDirectory() as folder:
-        made, mishaps, different = soak(
-            Path(folder), options.interruptions, options.seed, extra, server
+        interruptions, mishaps, different = soak(
+            Path(folder), options.interruptions, options.seed, fit_flags, server
         )
-    for (name, aim), count in sorted(made.items()):
+    for (name, aim), count in sorted(interruptions.items()):
         print(f"{count:>4} {name:<12} aimed at: {aim}")
     for name, count in sorted(mishaps.items()):
         print(f"{count:>4} launches with: {name}")
     verdict = f"DIFFERENT: {', '.join(different)}" if different else "the same bits as unbroken"
-    print(f"{made.total():>4} interruptions; {verdict}")
+    print(f"{interruptions.total():>4} interruptions; {verdict}")
     sys.exit(bool(different))
 
 

@@ -78,7 +78,7 @@ def _interpolate(missed: Figures, reached: Figures, target_bits: float) -> float
 
 
 def race(runs: BudgetRuns, run_rival: Callable[[int], Figures], rival_seconds: float) -> Row:
-    """In each round, run the rival with the round's seed, and then find our time to its loss."""
+    """Run the rival with each round's seed, and then find our time to its loss. Return a row."""
     options = runs.options
     rival_rounds: Rounds = []
     first_budget_seconds = options.first_budget or rival_seconds / 2

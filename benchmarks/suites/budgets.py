@@ -19,7 +19,7 @@ SCRATCH = "null"  # as `model.init_from`
 
 
 def budget(options: Namespace) -> None:
-    """The loss at each of --budgets, and steps made over planned, beside any --against_dir."""
+    """Score each of --budgets, with its steps made over planned, beside any --against_dir."""
 
     def rows() -> Iterator[Row]:
         for runs in runs_on_each_text(options):
@@ -30,7 +30,7 @@ def budget(options: Namespace) -> None:
 
 
 def finetune(options: Namespace) -> None:
-    """The loss and the disk of --model, tuned for each of --budgets, beside any --against_dir."""
+    """Tune --model for each of --budgets, and give loss and disk, beside any --against_dir."""
 
     def rows() -> Iterator[Row]:
         for runs in runs_on_each_text(options, TUNING_VALIDATION_BYTES):
@@ -65,11 +65,12 @@ def _compare(runs: BudgetRuns, budget_seconds: float, *flags: str) -> Row:
 
 
 def sooner(options: Namespace) -> None:
-    """Our time to the loss that the checkout in --against_dir has after each of --budgets."""
+    """Find our time to the loss that the checkout in --against_dir has at each of --budgets."""
     if not options.against_dir:
         raise SystemExit("The sooner suite needs another checkout as --against_dir.")
 
     def rows() -> Iterator[Row]:
+        """Race against the other checkout on each text, at each budget."""
         for runs in runs_on_each_text(options):
             for budget_seconds in options.budgets or [180]:
                 run_other = partial(runs.run, budget_seconds, checkout=options.against_dir)
@@ -80,7 +81,7 @@ def sooner(options: Namespace) -> None:
 
 
 def starts(options: Namespace) -> None:
-    """`--model.init_from auto` at each of --budgets, beside each start that it weighed."""
+    """Run `--model.init_from auto` at each of --budgets, beside each start that it weighed."""
 
     def rows() -> Iterator[Row]:
         for runs in runs_on_each_text(options, TUNING_VALIDATION_BYTES):

@@ -15,7 +15,7 @@ PIECE_CHARACTERS = 2**15
 
 
 def data(options: Namespace) -> None:
-    """Preparing each of --texts with --tokenizer, and ten times as much, beside `tokenizers`."""
+    """Prepare each of --texts with --tokenizer, and ten times as much, beside `tokenizers`."""
     rows = (_compare(text, options) for text in options.texts)
     print_table(f"Preparing text with the tokenizer {options.tokenizer}", rows)
 

@@ -36,7 +36,7 @@ LEAST_CHARACTERS = 3_000_000  # in the smaller of the two inputs that are timed
 
 
 def agreement(options: Namespace) -> None:
-    """The words of each document in --texts that we and another program both find."""
+    """Count the words of each document in --texts that we and another program both find."""
     print_table("The text of documents", map(_compare_words, options.texts))
 
 
@@ -74,7 +74,7 @@ def read_document(path: str) -> Figures:
 
 
 def documents(options: Namespace) -> None:
-    """Preparing each document in --texts, repeated to 3 MB of text and to ten times that."""
+    """Prepare each document in --texts, repeated to 3 MB of text and to ten times that."""
     print_table("Preparing documents", (_growth(file, options) for file in options.texts))
 
 

@@ -20,7 +20,7 @@ REPEATS = 3  # in each round, after one that warms up
 
 
 def generation(options: Namespace) -> None:
-    """Generating with --model, beside llama.cpp, transformers and any checkout in --against_dir."""
+    """Time generating with --model, beside llama.cpp, transformers and any --against_dir."""
     token_count = TOY_NEW_TOKENS if options.toy else NEW_TOKENS
     job = (options.model, token_count)
     contenders = {"steadygpt": lambda _: call(generate_with_steadygpt, *job)}

@@ -1,266 +1,188 @@
 """Every figure for one GPU, offline and within a time limit. docs/benchmarks.md has the method."""
 
-import json
 import os
-import platform
 import signal
 import statistics
 import sys
-import sysconfig
 import tempfile
 import time
 from argparse import ArgumentParser, Namespace
-from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from benchmarks.processes import Failed, run
+from benchmarks.processes import Failed, Figures, call, run
 from benchmarks.rounds import spread
-from benchmarks.suites.trainers import UNTIMED_STEPS
+from benchmarks.suites import gpu_peers
+from benchmarks.suites.gpu_runs import SPEED_STEPS, GpuRuns, describe_device
 
 ROWS = ("speed", "memory", "recipe", "shakespeare", "resume", "trainer", "default_path")
-SPEED_STEPS = 6
 SHAKESPEARE_BITS = 2.12  # nanoGPT's published GPU run
-VAL_FRACTION = 0.01
-
-
-@dataclass(frozen=True)
-class Size:
-    layers: int = 12
-    heads: int = 12
-    width: int = 768
-    context: int = 1024
-    vocab: int = 50257
-    batch: int = 32
-    windows: int = 512  # in a step, as the configs have it
-    short_run_windows: int = 64  # two minutes would be only a hundred steps of that size
-    short_run_seconds: float = 120
-    text_bytes: float = 250e6
-    compiled: bool = True
-
-
-TOY = Size(1, 2, 32, 32, 320, 2, 4, 2, short_run_seconds=0.2, text_bytes=2e6, compiled=False)
+FEWEST_STEPS = 10
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("for gpu")
-    group.add_argument("--nanogpt", type=Path, help="a checkout of it; else a plain loop stands in")
-    group.add_argument("--batch_size", type=int, help="32 by default; lower it under 40 GB")
-    group.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
-    group.add_argument("--minutes", type=float, default=7.9, help="the limit, without --against")
-    group.add_argument("--sooner", type=float, default=2.5, help="the gain that our run is cut for")
-    group.add_argument("--corpus", type=Path, help="a text; by default, the installed packages")
+    """Add the options that only this suite has."""
+    add = parser.add_argument_group("for gpu").add_argument
+    add("--nanogpt", type=Path, help="a checkout of it; else a plain loop stands in")
+    add("--corpus", type=Path, help="a text; by default, the installed packages' source")
+    add("--batch_size", type=int, help="32 by default; lower it under 40 GB")
+    add("--rows", nargs="+", choices=ROWS, default=ROWS)
+    add("--minutes", type=float, default=7.9, help="the limit, without --against")
+    add("--sooner", type=float, default=2.5, help="the gain that our run is cut for")
 
 
-def write_python_sources(path: Path, most_bytes: float) -> Path:
-    """The installed packages' code, with a document for each file."""
-    with path.open("w", encoding="utf-8") as records:
-        for file in sorted(Path(sysconfig.get_path("purelib")).rglob("*.py")):
-            text = file.read_text("utf-8", "ignore").replace("\0", "")
-            if text.strip() and len(text) < most_bytes / 100:  # or one file could be the validation
-                records.write(json.dumps({"text": text}) + "\n")
-            if records.tell() > most_bytes:
-                break
-    return path
+def gpu(options: Namespace) -> None:
+    """Measure speed, memory, time to a loss and exact resuming on one GPU, beside nanoGPT."""
+    began = time.monotonic()
+    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
+    hardware = call(describe_device)
+    if hardware["device"] == "cpu" and not options.toy:
+        raise SystemExit("There is no CUDA GPU here. To try the benchmark out, add --toy.")
+    _say("hardware", hardware["description"] + (", TOY" if options.toy else ""))
+    row_names = [*options.rows, "against"] if options.against else options.rows
+    failed_rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(STEADYGPT_CACHE=f"{folder}/cache", HF_HUB_OFFLINE="1")
+        runs = GpuRuns(options, Path(folder), hardware["device"])
+        _say("text", runs.prepare_text())
+        rows = Rows(runs)
+        for name in row_names:
+            try:
+                _say(name, getattr(rows, name)())
+            except (Failed, Exception) as failure:  # a GPU's time is dear, so the others go on
+                failed_rows.append(name)
+                print(failure, file=sys.stderr, flush=True)
+                _say(name, f"not measured. {str(failure).splitlines()[-1]}")
+    _say("time", f"{time.monotonic() - began:.0f} s")
+    if failed_rows:
+        raise SystemExit(f"Not measured: {', '.join(failed_rows)}.")
 
 
-class Benchmark:
+def _say(row_name: str, line: str) -> None:
+    print(f"{row_name:<14}{line}", flush=True)
+
+
+def _speed(figures: Figures) -> float:
+    return statistics.median(figures["tokens_per_second"])
+
+
+class Rows:
     """Each row is a method, which returns its line. What several rows need is measured once."""
 
-    def __init__(self, options: Namespace, folder: Path, device: str) -> None:
-        self.options, self.folder, self.device = options, folder, device
-        size = TOY if options.toy else Size()
-        self.size = replace(size, batch=options.batch_size or size.batch)
-        self.deadline = time.monotonic() + 60 * options.minutes
-        self.peer_name = "nanoGPT" if options.nanogpt else "a plain loop in nanoGPT's place"
-        self._runs, self._shakespeare_seconds = 0, 0.0
-
-    def prepare(self) -> str:
-        from steadygpt.data.preparing import prepare_corpus
-        from steadygpt.data.settings import TextSettings
-
-        own = self.options.corpus and self.options.corpus.absolute()
-        self.text = own or write_python_sources(self.folder / "code.jsonl", self.size.text_bytes)
-        settings = TextSettings((str(self.text),), val_fraction=VAL_FRACTION)
-        corpus = prepare_corpus(settings, "bpe", self.size.vocab)
-        self.tokens, vocab_size = str(corpus.folder), corpus.tokenizer.vocab_size
-        count = corpus.card.parts["train"].tokens
-        return f"{own or 'Python sources'}: {count:,} tokens, with a learned BPE of {vocab_size:,}"
-
-    def _contender(self, name: str, environment: dict | None = None, **job: object) -> dict:
-        if (left := self.deadline - time.monotonic()) <= 0:
-            raise Failed("The time is up. Raise --minutes, or pick this with --rows.")
-        command = [sys.executable, "-m", "benchmarks.suites.gpu_contenders", name, json.dumps(job)]
-        figures = run(command, timeout_seconds=left, **environment or {})
-        printed = figures["printed"]
-        return figures | json.loads(printed[printed.rindex('{"contender"') :].splitlines()[0])
-
-    def _peer(self, steps: int, windows: int, name: str | None = None) -> dict:
-        job = {"tokens": self.tokens, "size": asdict(self.size), "device": self.device}
-        if name is None and self.options.nanogpt:
-            name, job = "nanogpt", job | {"checkout": str(self.options.nanogpt.absolute())}
-        return self._contender(name or "plain_loop", steps=steps, windows=windows, **job)
-
-    def _fit(self, config: str, flags: dict, root: Path | None = None, **job: object) -> dict:
-        from steadygpt.addons.reports.history import read_logged
-        from steadygpt.runs.folder import RunFolder
-
-        self._runs += 1
-        root = root or self.folder / f"run{self._runs}"
-        flags = {"trainer.accelerator": self.device, "trainer.default_root_dir": root} | flags
-        arguments = [f"--config=configs/{config}.yaml", *(f"--{k}={v}" for k, v in flags.items())]
-        figures = self._contender("ours", arguments=arguments, **job)
-        folder = root / "lightning_logs" / "version_0"
-        return figures | read_logged(RunFolder(folder)).curves | {"folder": folder}
-
-    def _flags(self, steps: int, windows: int) -> dict:
-        size = self.size
-        flags = {"data.path": self.text, "data.split": "auto", "data.tokenizer": "bpe"}
-        flags |= {"data.val_fraction": VAL_FRACTION, "data.test_fraction": 0}
-        flags |= {"data.bpe_vocab_size": size.vocab, "data.context_length": size.context}
-        flags |= {"data.batch_size": size.batch, "data.global_batch_size": windows}
-        flags |= {"trainer.max_steps": steps, "trainer.enable_checkpointing": False}
-        flags |= {"model.compile": size.compiled}
-        flags |= {"sample.max_new_tokens": 0, "early_stopping.patience": "null"}
-        if self.options.toy:
-            flags |= {"model.n_layers": size.layers, "model.n_heads": size.heads}
-            flags |= {"model.emb_dim": size.width}
-        return flags
-
-    def _gpt2(self, changes: dict, root: Path | None = None, **job: object) -> dict:
-        """The first steps of gpt2_124m.yaml. The rate of each is logged."""
-        flags = self._flags(SPEED_STEPS, self.size.windows) | {"model.decay_steps": 5000}
-        flags |= {"trainer.log_every_n_steps": 1, "trainer.limit_val_batches": 0}
-        figures = self._fit("gpt2_124m", flags | changes, root, **job)
-        for name in ("tokens_per_second", "utilization"):
-            figures[name] = [v for step, v in figures.get(name, {}).items() if step > UNTIMED_STEPS]
-        return figures
-
-    def _with_rates(self, figures: dict) -> dict:
-        tokens = self.size.windows * self.size.context
-        return figures | {"tokens_per_second": [tokens / each for each in figures["step_seconds"]]}
+    def __init__(self, runs: GpuRuns) -> None:
+        self.runs = runs
+        self.options = runs.options
+        self.peer_name = "nanoGPT" if runs.options.nanogpt else "a plain loop in nanoGPT's place"
+        self.shakespeare_seconds: float | None = None
 
     @cached_property
-    def ours(self) -> dict:
-        return self._gpt2({})
+    def our_steps(self) -> Figures:
+        return self.runs.gpt2_steps({})
 
     @cached_property
-    def peer(self) -> dict:
-        return self._with_rates(self._peer(SPEED_STEPS, self.size.windows))
+    def peer_steps(self) -> Figures:
+        return self.runs.nanogpt(SPEED_STEPS, self.runs.size.step_windows)
 
-    def _against_ours(self, name: str, theirs: dict) -> str:
-        rates = theirs["tokens_per_second"]
-        return f"{_rate(self.ours) / _rate(theirs):.2f}x {name}, at {spread(rates, 0)}"
+    def _against_our_steps(self, name: str, figures: Figures) -> str:
+        speed_ratio = _speed(self.our_steps) / _speed(figures)
+        return f"{speed_ratio:.2f}x {name}, at {spread(figures['tokens_per_second'], 0)}"
 
     def speed(self) -> str:
-        used = self.ours["utilization"]
-        share = f", {statistics.median(used):.1%} of the peak" if used else ""
-        _say("speed", f"{spread(self.ours['tokens_per_second'], 0)} tokens a second{share}")
-        return self._against_ours(self.peer_name, self.peer)
+        """Print the speed of gpt2_124m.yaml, and compare it with the peer's."""
+        line = f"{spread(self.our_steps['tokens_per_second'], 0)} tokens a second"
+        if self.our_steps["utilization"]:  # which needs a device with a known peak
+            line += f", {statistics.median(self.our_steps['utilization']):.1%} of the peak"
+        _say("speed", line)
+        return self._against_our_steps(self.peer_name, self.peer_steps)
 
     def trainer(self) -> str:
-        theirs = self._with_rates(self._peer(SPEED_STEPS, self.size.windows, "trainer"))
-        return self._against_ours("transformers' Trainer", theirs)
+        figures = self.runs.peer(gpu_peers.trainer, SPEED_STEPS, self.runs.size.step_windows)
+        return self._against_our_steps("transformers' Trainer", figures)
 
     def default_path(self) -> str:
-        theirs = self._gpt2({"model.fast_gpu": False})
-        gap = max(abs(v - theirs["train_loss"][k]) for k, v in self.ours["train_loss"].items())
-        speed = self._against_ours("ourselves without the fast paths", theirs)
+        """Compare the speed and the losses with those of a run without the fast paths."""
+        plain = self.runs.gpt2_steps({"model.fast_gpu": False})
+        fast_losses = self.our_steps["train_loss"]
+        gap = max(abs(loss - plain["train_loss"][step]) for step, loss in fast_losses.items())
+        speed = self._against_our_steps("ourselves without the fast paths", plain)
         return f"{speed}; the losses differ by at most {gap:.1e}"
 
     def memory(self) -> str:
-        ours, theirs = self.ours["peak_gb"], self.peer["peak_gb"]
-        return f"{ours:.2f} GB, {ours / theirs:.2f}x {self.peer_name}, at {theirs:.2f} GB"
+        our_gb = self.our_steps["peak_gb"]
+        peer_gb = self.peer_steps["peak_gb"]
+        return f"{our_gb:.2f} GB, {our_gb / peer_gb:.2f}x {self.peer_name}, at {peer_gb:.2f} GB"
 
     def recipe(self) -> str:
-        """Both get a whole schedule. Ours is cut for `--sooner`, so the true gain may be more."""
-        size, windows = self.size, max(self.size.short_run_windows, self.size.batch)
+        """Find when modern_124m.yaml reaches the loss of the peer's short run.
 
-        def steps_in(seconds: float, rate: float) -> int:
-            return max(10, int(seconds * rate / windows / size.context))
+        Both get a whole schedule. Ours is cut for `--sooner`, so the true gain may be more.
+        """
+        size = self.runs.size
+        step_windows = max(size.short_run_windows, size.batch_size)
+        step_tokens = step_windows * size.context
 
-        steps = steps_in(size.short_run_seconds, _rate(self.peer))
-        theirs = self._peer(steps, windows)
-        target, their_time = theirs["val_loss"], steps * statistics.median(theirs["step_seconds"])
-        _say("recipe", f"{self.peer_name} reaches a loss of {target:.4f} in {their_time:.1f} s")
-        steps = steps_in(their_time / self.options.sooner, _rate(self.ours))
-        flags = self._flags(steps, windows) | {"trainer.val_check_interval": steps // 10}
-        ours = self._fit("modern_124m", flags)
-        step_time = windows * size.context / statistics.median(ours["tokens_per_second"].values())
-        ending = f"it ends at {ours['val_loss'][steps]:.4f} after {steps * step_time:.1f} s"
-        if not (reached := [step for step, loss in ours["val_loss"].items() if loss <= target]):
+        def steps_in(seconds: float, tokens_per_second: float) -> int:
+            return max(FEWEST_STEPS, int(seconds * tokens_per_second / step_tokens))
+
+        peer_step_count = steps_in(size.short_run_seconds, _speed(self.peer_steps))
+        peer = self.runs.nanogpt(peer_step_count, step_windows)
+        target = peer["val_loss"]
+        peer_seconds = peer_step_count * statistics.median(peer["step_seconds"])
+        _say("recipe", f"{self.peer_name} reaches a loss of {target:.4f} in {peer_seconds:.1f} s")
+
+        step_count = steps_in(peer_seconds / self.options.sooner, _speed(self.our_steps))
+        settings = self.runs.settings(step_count, step_windows)
+        settings["trainer.val_check_interval"] = step_count // 10
+        curves = self.runs.fit("modern_124m", settings)
+        step_seconds = step_tokens / statistics.median(curves["tokens_per_second"].values())
+        last_loss = curves["val_loss"][step_count]
+        ending = f"it ends at {last_loss:.4f} after {step_count * step_seconds:.1f} s"
+        steps_at_target = [step for step, loss in curves["val_loss"].items() if loss <= target]
+        if not steps_at_target:
             return f"modern_124m.yaml does not reach it: {ending}"
-        sooner = their_time / (reached[0] * step_time)
-        return f"modern_124m.yaml reaches it {sooner:.2f}x sooner; {ending}"
+        times_sooner = peer_seconds / (steps_at_target[0] * step_seconds)
+        return f"modern_124m.yaml reaches it {times_sooner:.2f}x sooner; {ending}"
 
     def shakespeare(self) -> str:
+        """Time the whole process of shakespeare.yaml."""
         if not self.options.text:
             return "left out. Name Tiny Shakespeare's file with --text."
-        flags = {"data.path": self.options.text.absolute()}
+        settings = {"data.path": self.options.text}
         if self.options.toy:
-            flags["trainer.max_steps"] = 4
-        ours = self._fit("shakespeare", flags)
-        bits = min(ours["val_bits_per_byte"].values())
-        line = f"{bits:.3f} bits per byte in {ours['seconds']:.1f} s, whole process"
-        self._shakespeare_seconds = ours["seconds"]
+            settings["trainer.max_steps"] = 4
+        figures = self.runs.fit("shakespeare", settings)
+        self.shakespeare_seconds = figures["seconds"]
+        bits = min(figures["val_bits_per_byte"].values())
+        line = f"{bits:.3f} bits per byte in {figures['seconds']:.1f} s, whole process"
         return line if bits <= SHAKESPEARE_BITS else f"{line}, which misses {SHAKESPEARE_BITS}"
 
     def resume(self) -> str:
+        """Print what determinism costs, and compare a killed and resumed run with a whole one."""
         from tests.support.run_state import differences
 
-        flags = {"trainer.deterministic": True, "trainer.enable_checkpointing": True}
-        unbroken, root = self._gpt2(flags), self.folder / "killed"
-        _say("resume", f"trainer.deterministic runs at {_rate(unbroken) / _rate(self.ours):.2f}x")
+        runs = self.runs
+        settings = {"trainer.deterministic": True, "trainer.enable_checkpointing": True}
+        unbroken = runs.gpt2_steps(settings)
+        speed_ratio = _speed(unbroken) / _speed(self.our_steps)
+        _say("resume", f"trainer.deterministic runs at {speed_ratio:.2f}x")
+
+        settings["trainer.default_root_dir"] = runs.folder / "killed"
         try:
-            self._gpt2(flags | {"checkpoint.every_n_train_steps": 3}, root, killed_at=4)
+            runs.gpt2_steps(settings | {"checkpoint.every_n_train_steps": 3}, killed_in_step=4)
         except Failed as failure:
             if not str(failure).endswith(f"ended with {-signal.SIGKILL}."):
                 raise
         # With an empty cache, as on another machine, so that the compiler makes its choices anew.
-        cold = {"TORCHINDUCTOR_CACHE_DIR": str(self.folder / "compiled_again")}
-        resumed = self._gpt2(flags | {"ckpt_path": "last"}, root, environment=cold)
+        resumed = runs.gpt2_steps(
+            settings | {"ckpt_path": "last"}, TORCHINDUCTOR_CACHE_DIR=runs.folder / "compiled_again"
+        )
         different = differences(unbroken["folder"], resumed["folder"])
         verdict = f"DIFFERENT {', '.join(different)}" if different else "the same bits"
         return f"killed and resumed: {verdict}"
 
     def against(self) -> str:
+        """Time the command of `--against`, beside our Shakespeare run if there was one."""
         seconds = run(self.options.against, self.options.against_dir or Path())["seconds"]
-        ours = self._shakespeare_seconds
-        return f"{seconds:.1f} s" + (f", {seconds / ours:.2f}x our Shakespeare run" if ours else "")
-
-
-def _rate(figures: dict) -> float:
-    return statistics.median(figures["tokens_per_second"])
-
-
-def _say(row: str, line: str) -> None:
-    print(f"{row:<14}{line}", flush=True)
-
-
-def gpu(options: Namespace) -> None:
-    began = time.monotonic()
-    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
-    import torch
-
-    from steadygpt.support.devices import device_name
-
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cpu" and not options.toy:
-        raise SystemExit("There is no CUDA GPU here. To try the benchmark out, add --toy.")
-    versions = f"torch {torch.__version__}, Python {platform.python_version()}"
-    _say("hardware", f"{device_name(torch.device(device))}, {versions}" + ", TOY" * options.toy)
-    failed = []
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(STEADYGPT_CACHE=f"{folder}/cache", HF_HUB_OFFLINE="1")
-        benchmark = Benchmark(options, Path(folder), device)
-        _say("text", benchmark.prepare())
-        for row in (*options.rows, *["against"] * bool(options.against)):
-            try:
-                _say(row, getattr(benchmark, row)())
-            except (Failed, Exception) as failure:
-                failed.append(row)
-                print(failure, file=sys.stderr, flush=True)
-                _say(row, f"not measured. {str(failure).splitlines()[-1]}")
-    _say("time", f"{time.monotonic() - began:.0f} s")
-    if failed:
-        raise SystemExit(f"Not measured: {', '.join(failed)}.")
+        if not self.shakespeare_seconds:
+            return f"{seconds:.1f} s"
+        return f"{seconds:.1f} s, {seconds / self.shakespeare_seconds:.2f}x our Shakespeare run"

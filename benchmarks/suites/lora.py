@@ -33,7 +33,7 @@ KINDS = (
 
 
 def lora(options: Namespace) -> None:
-    """An epoch of --model with LoRA, on chats and on preference pairs, beside TRL."""
+    """Time an epoch of --model with LoRA, on chats and on preference pairs, beside TRL."""
     print_table("An epoch with LoRA", (_compare(kind, options) for kind in KINDS))
 
 

@@ -15,7 +15,7 @@ OUTSIDE = "outside command"
 
 
 def loss(options: Namespace) -> None:
-    """The time and the loss of the Shakespeare recipes on --text, beside any --against COMMAND."""
+    """Time and score the Shakespeare recipes on --text, beside any --against COMMAND."""
     text = options.text or call(download_shakespeare)["path"]  # now, so that it is not timed
     flags = [f"--data.path={text}", *options.flags]
     if options.toy:

@@ -37,7 +37,7 @@ WAYS_TO_SAVE = {
 
 
 def memory(options: Namespace) -> None:
-    """The peak memory of a process under ddp.yaml, zero.yaml and fsdp.yaml, also when it saves."""
+    """Measure a process's peak memory under DDP, ZeRO and FSDP, also when it saves."""
     libraries_gb = _train(*TINY_MODEL, NO_SAVING, process_count=1)["peak_gb"]
     overlays = ["ddp"] if options.toy else BYTES_PER_PARAMETER
     rows = (_row(overlay, libraries_gb, options) for overlay in overlays)

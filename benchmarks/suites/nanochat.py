@@ -25,7 +25,7 @@ class Setting(NamedTuple):
 
 
 def nanochat(options: Namespace) -> None:
-    """Our time to the loss that nanochat, in --against_dir, has after two minutes of steps."""
+    """Find our time to the loss that nanochat, in --against_dir, has after two minutes."""
     if not (options.against_dir and (options.against_dir / "nanochat").is_dir()):
         raise SystemExit("The nanochat suite needs a checkout of nanochat as --against_dir.")
     rows = (_race_on(runs) for runs in runs_on_each_text(options))

@@ -12,7 +12,7 @@ from benchmarks.rounds import column, in_turn, print_table
 
 
 def overhead(options: Namespace) -> None:
-    """A step of gpt_small.yaml in `fit` and in plain Lightning, each over a bare loop's."""
+    """Time a step of gpt_small.yaml in `fit` and in plain Lightning, beside a bare loop."""
     step_count = 21 if options.toy else 250
     flags = [f"--trainer.max_steps={step_count}", f"--trainer.val_check_interval={step_count}"]
     flags.append("--trainer.callbacks=benchmarks.callbacks.BareLoopTurns")

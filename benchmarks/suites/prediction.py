@@ -22,7 +22,7 @@ TOY_FLAGS = {"gpt_small": ["--trainer.max_steps=4"]}
 
 
 def prediction(options: Namespace) -> None:
-    """What `review --measure` predicts for three configs, over what a short `fit` measures."""
+    """Compare what `review --measure` predicts with what a short `fit` measures."""
     flags = TOY_FLAGS if options.toy else FLAGS
     rows = (_compare(config, flags[config], options) for config in flags)
     print_table("review --measure against fit", rows)

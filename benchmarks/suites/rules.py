@@ -29,7 +29,7 @@ SMALLEST_VOCABULARY = 320  # the 256 bytes, and a few merges
 
 
 def rules(options: Namespace) -> None:
-    """What the loss at each of --budgets gains or loses when one of the plan's choices changes."""
+    """Lower and raise each choice of the plan for --budgets, and show how the loss moves."""
     for runs in runs_on_each_text(options):
         for budget_seconds in options.budgets or [15]:
             title = f"{runs.text.name} in {budget_seconds:g} s, and the % by which the loss rises"

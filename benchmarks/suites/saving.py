@@ -27,7 +27,7 @@ TOY_SIZE = ("--data.tokenizer=bytes", "--model.n_layers=1", "--model.emb_dim=24"
 
 
 def saving(options: Namespace) -> None:
-    """The wait for two checkpoints of gpt2_124m.yaml, saved in the background and not."""
+    """Time the wait for two checkpoints of gpt2_124m.yaml, in the background and not."""
     flags = [*SHORT_STEPS, *options.flags]
     if options.toy:
         flags += TOY_SIZE

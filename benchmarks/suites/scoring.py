@@ -15,7 +15,7 @@ WARM_UP_SHARE = 0.2  # of the text, which is scored once before the clock starts
 
 
 def scoring(options: Namespace) -> None:
-    """Scoring with --model, beside transformers and any checkout in --against_dir."""
+    """Time scoring with --model, beside transformers and any checkout in --against_dir."""
     text = STORY.read_text("utf-8")[: TOY_CHARACTERS if options.toy else TEXT_CHARACTERS]
     job = (options.model, text, TOY_CONTEXT if options.toy else CONTEXT)
     contenders = {

@@ -40,12 +40,12 @@ PRODUCT_SHAPES = ((512, 576, 1536), (4096, 256, 1024), (2048, 2048, 2048))
 
 
 def small_step(options: Namespace) -> None:
-    """A step of gpt_small.yaml, beside any checkout in --against_dir."""
+    """Time a step of gpt_small.yaml, beside any checkout in --against_dir."""
     print_table("A step of gpt_small.yaml", [_compare(options, "gpt_small", 300)])
 
 
 def tuning_step(options: Namespace) -> None:
-    """A step of --model on 512 tokens, whole and with LoRA, beside any --against_dir."""
+    """Time a step of --model on 512 tokens, whole and with LoRA, beside any --against_dir."""
     flags = [f"--model.init_from={options.model}", f"--data.path={STORY}", "--data.batch_size=1"]
     flags.append(f"--data.context_length={32 if options.toy else 512}")
     ways = {"Whole": flags, f"LoRA of rank {LORA_RANK}": [*flags, f"--model.lora_rank={LORA_RANK}"]}
@@ -98,7 +98,7 @@ def _work_of_a_step(run_folder: Path) -> Figures:
 
 
 def utilization(options: Namespace) -> None:
-    """Forward and backward at width 256 as a share of the quickest product, and --against_dir's."""
+    """Time forward and backward at width 256, beside the quickest product and --against_dir."""
     shapes = [(64, 64, 64)] if options.toy else PRODUCT_SHAPES
     with tempfile.TemporaryDirectory() as caches:
         # The story is too short for this vocabulary, and Python's own modules are always at hand.

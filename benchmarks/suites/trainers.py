@@ -22,7 +22,7 @@ TOY_SIZES = {"vocab_size": 257, "context_length": 16, "emb_dim": 24, "n_heads": 
 
 
 def step(options: Namespace) -> None:
-    """A step of the_verdict.yaml, beside llms-from-scratch and transformers' Trainer."""
+    """Time a step of the_verdict.yaml, beside llms-from-scratch and transformers' Trainer."""
     sizes = TOY_SIZES if options.toy else SIZES
     flags = [*ONLY_STEPS, f"--data.path={STORY}", f"--trainer.max_steps={STEPS}"]
     flags += [f"--model.{name}={sizes[name]}" for name in ("emb_dim", "n_heads", "n_layers")]
