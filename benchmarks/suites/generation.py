@@ -14,6 +14,7 @@ from benchmarks.processes import STEADYGPT, Figures, call, run
 from benchmarks.rounds import column, in_turn, print_table, ratio
 
 PROMPT = "Once upon a time, in a village by a river,"
+PROMPT_TOKENS = 12  # a token for each word and comma
 NEW_TOKENS = 64
 TOY_NEW_TOKENS = 4
 REPEATS = 3  # in each round, after one that warms up
@@ -96,9 +97,11 @@ def _timed(generate: Callable[[], object]) -> tuple:
 
 
 def _llama_bench(gguf: Path, token_count: int, threads: int) -> Figures:
-    """Run llama.cpp's own benchmark. Unlike ours, its time has no prompt and no choice of token."""
-    command = ["llama-bench", "--model", gguf, "--n-prompt", 0, "--n-gen", token_count]
+    """Run llama.cpp's own benchmark. Its time holds a prompt, as ours does, but no sampling."""
+    command = ["llama-bench", "--model", gguf, "-pg", f"{PROMPT_TOKENS},{token_count}"]
+    command += ["--n-prompt", 0, "--n-gen", 0]  # which leaves out its two default tests
     command += ["--threads", threads, "--repetitions", REPEATS, "--n-gpu-layers", 0]
     printed = run([*command, "--output", "jsonl"])["printed"]
     (result,) = (json.loads(line) for line in printed.splitlines() if line.startswith("{"))
-    return {"tokens_per_second": statistics.median(result["samples_ts"])}
+    seconds = statistics.median(result["samples_ns"]) / 1e9
+    return {"tokens_per_second": token_count / seconds}
