@@ -10,8 +10,10 @@ from steadygpt.addons.review import device_bench
 from steadygpt.errors import RunError
 from steadygpt.model.architecture import Architecture
 from steadygpt.support.devices import require_on
-from steadygpt.support.timing import Clock, Spread, Stopwatch, measure
-from steadygpt.training.devices import hardware as utilization
+from steadygpt.support.measuring import measure
+from steadygpt.support.timing import Clock, Spread, Stopwatch
+from steadygpt.training.devices import hardware
+from steadygpt.training.devices import peak as utilization
 
 
 class Queue(device_bench.Device, Clock):
@@ -112,7 +114,7 @@ def test_utilization_is_the_steps_flops_over_the_peak_of_all_processes(monkeypat
     trainer = mock.Mock(world_size=8, **{"strategy.root_device": torch.device("cuda")})
     with torch.device("meta"):
         gpt2 = GPT(Architecture(50257, 1024, n_layers=12, n_heads=12, emb_dim=768))
-    scalars = utilization.speed_scalars(trainer, gpt2, 4000 * 1024, 1024)
+    scalars = hardware.speed_scalars(trainer, gpt2, 4000 * 1024, 1024)
     per_token = 6 * (12 * 12 * 768**2 + 768 * 50257) + 12 * 12 * 768 * 1024
     assert scalars["utilization"] == approx(4000 * 1024 * per_token / (8 * 989e12))
 

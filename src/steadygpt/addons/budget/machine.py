@@ -10,7 +10,7 @@ import torch
 from steadygpt.addons.review.plan_file import read_value
 from steadygpt.support import gpus
 from steadygpt.support.devices import device_name, memory_bytes, wait_for
-from steadygpt.support.timing import measure
+from steadygpt.support.measuring import measure
 from steadygpt.training.devices.hardware import compute_dtype
 
 SHARE_OF_PRODUCT_RATE = 0.5  # what a training step reaches, until one has been timed

@@ -38,7 +38,7 @@ from steadygpt.training.checkpoints.saving import store_of
 from steadygpt.training.devices.hardware import loss_scaler
 from steadygpt.training.logs.step_logger import StepLogger
 from steadygpt.training.network.parameters import free_gradients
-from steadygpt.training.optimizers import before_update
+from steadygpt.training.optimizers.hooks import before_update
 from steadygpt.training.resume.steps import Steps
 from steadygpt.training.run import Run
 from steadygpt.training.scores.latest_and_best import Scores

@@ -21,7 +21,8 @@ from steadygpt.support.devices import (
     usable_gpu,
     wait_for,
 )
-from steadygpt.support.timing import Spread, measure
+from steadygpt.support.measuring import measure
+from steadygpt.support.timing import Spread
 
 SIZES = tuple(2**power for power in range(3, 14))  # the sides of the square matrices
 LONGEST_SECONDS = 0.25  # a size is left out if one product would take longer

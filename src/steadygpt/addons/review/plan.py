@@ -4,10 +4,13 @@ A plan comes from a steadygpt config, or from a *plan file*: a short YAML file a
 """
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from steadygpt.model.architecture import Architecture
-from steadygpt.support import gpus
 from steadygpt.support.timing import Spread
+
+if TYPE_CHECKING:
+    from steadygpt.support.gpus import Gpu
 
 
 @dataclass
@@ -96,9 +99,11 @@ class Plan:
     measured_on: str | None = None
 
     @property
-    def known_gpu(self) -> gpus.Gpu | None:
+    def known_gpu(self) -> "Gpu | None":
         """The entry for `gpu` in our table of GPUs, if it has one."""
-        return gpus.recognize(self.gpu) if self.gpu else None
+        from steadygpt.support.gpus import recognize
+
+        return recognize(self.gpu) if self.gpu else None
 
     @property
     def device_memory_bytes(self) -> float | None:

@@ -8,7 +8,8 @@ import torch
 
 from steadygpt.module import GPTModule
 from steadygpt.support.devices import require_on, wait_for
-from steadygpt.support.timing import Spread, measure
+from steadygpt.support.measuring import measure
+from steadygpt.support.timing import Spread
 from steadygpt.training.devices.fused_loss import may_fuse_loss
 from steadygpt.training.devices.hardware import compute_dtype
 from steadygpt.training.loop import trainer_of

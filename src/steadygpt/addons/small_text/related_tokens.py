@@ -18,7 +18,7 @@ from steadygpt.errors import UserError
 from steadygpt.model.gpt import GPT
 from steadygpt.training.distributed import full_tensor, local_shard
 from steadygpt.training.distributed.cutting import shard_like
-from steadygpt.training.optimizers import before_update
+from steadygpt.training.optimizers.hooks import before_update
 from steadygpt.training.overrides import is_gpt_module
 from steadygpt.training.text.on_disk import tokenizer_of
 

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from torch import nn
 
 from steadygpt.errors import UserError
 from steadygpt.model.size import flops_per_token
-from steadygpt.support import gpus
 from steadygpt.support.devices import (
     CPU,
     choose_device,
@@ -22,10 +20,8 @@ from steadygpt.support.devices import (
     has_bf16,
     has_quick_bf16,
     usable_gpu,
-    wait_for,
 )
 from steadygpt.support.display import counted
-from steadygpt.support.timing import measure
 
 BF16_CPU_WIDTH = 112  # in a narrower network, casting costs about what the products gain
 
@@ -151,6 +147,8 @@ def speed_scalars(
     scalars = {"tokens_per_second": tokens_per_second}
     device = trainer.strategy.root_device
     if device.type != "cpu":
+        from steadygpt.training.devices.peak import peak_flops
+
         peak_flops_per_second = trainer.world_size * peak_flops(device, trainer.precision)
         flops_per_second = tokens_per_second * flops_per_token(network, context_length)
         scalars["utilization"] = flops_per_second / peak_flops_per_second
@@ -160,23 +158,6 @@ def speed_scalars(
 def loss_scaler(trainer: Trainer) -> Any:
     """Return torch's GradScaler if the run trains in fp16, and else None."""
     return getattr(trainer.precision_plugin, "scaler", None)
-
-
-@cache
-def peak_flops(device: torch.device, precision: str) -> float:
-    """Return the most FLOPs a second that the device can do in this precision."""
-    dtype = compute_dtype(precision)
-    # The table of known GPUs lists only their peak in 16 bits.
-    is_16_bit = dtype.itemsize == 2
-    gpu = gpus.recognize(device_name(device)) if is_16_bit else None
-    if gpu:
-        return gpu.flops
-    # Otherwise time a large matrix product. A new generator leaves the run's random state alone.
-    size = 4096 if device.type == "cuda" else 1024
-    matrix = torch.randn(size, size, generator=torch.Generator()).to(device, dtype)
-    seconds = measure(partial(torch.mm, matrix, matrix), partial(wait_for, device))
-    product_flops = 2 * size**3  # each of the size^2 entries takes `size` multiplications and adds
-    return product_flops / seconds.median
 
 
 def compute_dtype(precision: str) -> torch.dtype:

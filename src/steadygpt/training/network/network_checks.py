@@ -22,7 +22,7 @@ from steadygpt.training.devices.fast_paths import PATHS, FastPaths
 from steadygpt.training.devices.fast_trial import validation_shape
 from steadygpt.training.network.causality import require_causal
 from steadygpt.training.overrides import is_stock_module, overrides
-from steadygpt.training.resume.steps import Steps, dry_run, takes_blank_batch
+from steadygpt.training.resume.steps import Steps
 from steadygpt.training.state import state_of
 from steadygpt.training.text.on_disk import TextOnDisk, text_of
 
@@ -130,7 +130,7 @@ class NetworkChecks(Callback):
         # A step on zeros compiles the network. It also settles the order in which DDP adds up the
         # gradients, which an exact resume needs with three or more processes (see `dry_run`).
         needs_blank_step = self._fast_paths.compiled or trainer.world_size > 2
-        if needs_blank_step and takes_blank_batch(trainer):
+        if needs_blank_step:
             self._run_blank_step(trainer, pl_module)
 
     def _run_blank_step(self, trainer: Trainer, module: Any) -> None:
@@ -138,6 +138,10 @@ class NetworkChecks(Callback):
 
         Compiling happens here, so that it can be timed apart from the first step.
         """
+        from steadygpt.training.resume.dry_run import dry_run, takes_blank_batch
+
+        if not takes_blank_batch(trainer):
+            return
         shape = (state_of(trainer).length.batch_size, _context_length(trainer, module))
         blank = torch.zeros(shape, dtype=torch.int64, device=module.device)
         # It is looked up now, since `dry_run` puts the lambda below in its place.

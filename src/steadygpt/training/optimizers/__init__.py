@@ -1,4 +1,4 @@
-"""The optimizers other than plain AdamW, and acting on an optimizer just before its update."""
+"""The optimizers other than plain AdamW."""
 
 from collections.abc import Callable
 from functools import partial
@@ -68,30 +68,3 @@ def build_muon(
     )
     muon_recipe.adjust_before_each_step(optimizer, module, momentum_steps)
     return optimizer
-
-
-def before_update(optimizer: Optimizer, action: Callable[[], None]) -> None:
-    """Call `action` in each step, after the module has clipped and before the weights change.
-
-    Lightning has no hook there. It does the backward pass and the clipping in the closure that it
-    gives to `optimizer.step`, or under fp16 before that call.
-    """
-
-    def extend_closure(_: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Add the action to the step's closure, or call the action now if there is no closure.
-
-        This is a pre-step hook: it returns new arguments for `step`, or None to keep the old ones.
-        """
-        closure = kwargs.get("closure")
-        if closure is None:
-            action()
-            return None
-
-        def closure_then_action() -> Any:
-            loss = closure()
-            action()
-            return loss
-
-        return args, kwargs | {"closure": closure_then_action}
-
-    optimizer.register_step_pre_hook(extend_closure)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,12 +16,10 @@ from steadygpt.runs.checkpoint_file import OUR_KEY
 from steadygpt.training import distributed, loop
 from steadygpt.training.callbacks import callbacks_of
 from steadygpt.training.devices.hardware import loss_scaler
-from steadygpt.training.overrides import overrides
 from steadygpt.training.resume.length import RunLength
 from steadygpt.training.resume.planning import plan_steps
 from steadygpt.training.resume.seeding import ENDING_EPOCH, STARTING_EPOCH, reseed, run_seed
 from steadygpt.training.resume.streams import Stream
-from steadygpt.training.scores.metrics import keeping_metrics
 from steadygpt.training.state import state_of
 from steadygpt.training.text.on_disk import text_of
 
@@ -112,12 +110,12 @@ class Steps(Callback):
         if not loss_scaler(trainer):
             loop.allow_clipping(trainer.optimizers[0])
 
-        # A dry run uses up DDP's first pass, which rounds differently. If the module takes a blank
-        # batch, `NetworkChecks` makes it. Otherwise any loss that depends on every weight will do.
+        # A dry run uses up DDP's first pass, which rounds differently.
         needs_dry_run = isinstance(trainer.strategy, DDPStrategy) and trainer.world_size > 2
-        if needs_dry_run and not takes_blank_batch(trainer):
-            weights = [weight for weight in pl_module.parameters() if weight.requires_grad]
-            dry_run(trainer, lambda: sum(weight.sum() for weight in weights))
+        if needs_dry_run:
+            from steadygpt.training.resume.dry_run import dry_run_on_weights
+
+            dry_run_on_weights(trainer)
 
     def teardown(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         """Give the Trainer its own settings back, and forget what held for this `fit` alone."""
@@ -411,37 +409,6 @@ class _RunLoader:
 def _plan(trainer: Trainer) -> None:
     """Plan the run's steps from the user's training loader, and keep the plan in its state."""
     plan_steps(trainer, trainer.lightning_module, loop.given_train_loader(trainer))
-
-
-def takes_blank_batch(trainer: Trainer) -> bool:
-    """Tell whether a dry run may call the module's step with a blank (dummy) batch.
-
-    The answer is no if the user has written `training_step`, which must see only real batches. It
-    is also no if the user's loader alters the text's batches, since a blank batch would then differ
-    from the real ones.
-    """
-    if overrides(trainer.lightning_module, "training_step"):
-        return False
-    if not text_of(trainer):  # with data of the user's own, there are no text batches to change
-        return True
-    stream = state_of(trainer).stream
-    return bool(stream and stream.gives_our_windows)
-
-
-def dry_run(trainer: Trainer, loss: Callable[[], Any]) -> None:
-    """Make a forward and backward pass that leaves no trace in buffers, metrics or gradients.
-
-    DDP regroups the gradients after its first pass, which changes the order in which three or more
-    processes add them up. Without a dry run, the first step after a resume would be such a first
-    pass, and would round differently from the same step of an uninterrupted run.
-    """
-    module = trainer.lightning_module
-    saved_buffers = [buffer.clone() for buffer in module.buffers()]
-    with keeping_metrics(module):
-        loop.as_step(trainer, loss).backward()
-    module.zero_grad()
-    for buffer, saved in zip(module.buffers(), saved_buffers, strict=True):
-        buffer.copy_(saved)
 
 
 def _saves_state(callback: Callback) -> bool:
