@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tokenizers
 
-from steadygpt.data.tokens.vocabularies import named_tokenizer
+from steadygpt.data.tokens.named import named_tokenizer
 from tests.helpers import corpus_of, text_of
 
 

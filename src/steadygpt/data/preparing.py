@@ -63,7 +63,9 @@ def prepare_corpus(
     """
     reader = reader or Reader()
     if isinstance(tokenizer, str) and tokenizer not in vocabularies.LEARNED:
-        tokenizer = vocabularies.named_tokenizer(tokenizer)
+        from steadygpt.data.tokens.named import named_tokenizer
+
+        tokenizer = named_tokenizer(tokenizer)
     try:
         paths_and_parts = zip(settings.all_paths, settings.part_of_each_source, strict=True)
         sources = [reader.find(name, settings, also_from, part) for name, part in paths_and_parts]

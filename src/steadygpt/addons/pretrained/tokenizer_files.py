@@ -15,14 +15,10 @@ import tokenizers
 
 from steadygpt.addons.pretrained.hub import Repository
 from steadygpt.addons.pretrained.hub_names import is_hub_name
+from steadygpt.data.tokens.named import OFFLINE_CHOICES, reading_tokenizer, require_tokenizer_file
 from steadygpt.data.tokens.tokenizer import Tokenizer
 from steadygpt.data.tokens.tokenizer_spec import END_OF_TEXT, Spec
-from steadygpt.data.tokens.vocabularies import (
-    OFFLINE_CHOICES,
-    byte_level_tokenizer,
-    reading_tokenizer,
-    require_tokenizer_file,
-)
+from steadygpt.data.tokens.vocabularies import byte_level_tokenizer
 from steadygpt.errors import UserError
 
 Settings = dict[str, Any]  # as in tokenizer_config.json

@@ -3,11 +3,9 @@
 White space, quotation marks and case count for nothing. Examples are never cut. Time is linear in
 the text, and memory does not grow with training. `named_copies.py` finds whole documents and lines.
 
-A window is `WINDOW` bytes that count. The hashes of held-out windows are the anchors, which are
-looked for among all windows of training. A copy shows as an unbroken run of them.
-
-A split is one source's text with the spans of it that each part (train, val or test) has. An
-example is a row that stays whole, like a chat. The canonical text is the bytes that count.
+A window is `WINDOW` bytes of the canonical text, which is the bytes that count. The hashes of
+held-out windows are the anchors, which are looked for among all windows of training. A copy shows
+as an unbroken run of them.
 """
 
 import math
@@ -72,9 +70,8 @@ def remove_held_out_passages(splits: list[SplitSource], has_other_training: bool
 def _remove_passages(splits: list[SplitSource]) -> None:
     """Cut the long passages that are also held out from training, in two passes over it.
 
-    Short windows of the held-out text are hashed, as "anchors". The first pass counts each anchor
-    in all of training, since a frequent anchor is boilerplate and may stay. The second pass reads
-    the suspect blocks, which had many anchors in a row, and cuts out the copies.
+    The first pass counts each anchor in all of training, since a frequent one is boilerplate and
+    may stay. The second cuts the copies out of the blocks that had many anchors in a row.
     """
     held_out_bytes = sum(split.sizes["val"] + split.sizes["test"] for split in splits)
     # Space the anchors so that there are about `ANCHORS` at most. There may be no held-out bytes.
@@ -93,11 +90,7 @@ def _remove_passages(splits: list[SplitSource]) -> None:
 
 
 def _held_out_windows(splits: list[SplitSource], stride: int) -> Hashes:
-    """Return the hash of one in every `stride` windows of the held-out text.
-
-    A window is `WINDOW` consecutive bytes, not counting white space and quotation marks. These
-    hashes are the anchors, which `_Search` looks for in the training text.
-    """
+    """Return the hash of one in every `stride` windows of the held-out text."""
     hashes = [np.empty(0, np.uint64)]
     for split in splits:
         for part in HELD_OUT:

@@ -3,8 +3,6 @@
 A long document is cut into chunks where the tokenizer itself is seen to put a boundary. Each chunk
 is encoded behind a little of the text before it, its lead-in, whose tokens are then dropped. So a
 tokenizer that treats the start of a text specially does so only once.
-
-The text comes as pieces: strings, with `END` behind the last string of each document.
 """
 
 import re
@@ -51,9 +49,8 @@ def encode_stream(
 ) -> Iterator[tuple[Tokens, int]]:
     """Encode documents into blocks of ids. Yield each block with the bytes read since the last.
 
-    `pieces` are strings, with None after each document. Documents are separated by end-of-text and
-    any BOS tokens. `lose` is called with the number of bytes in each block's text that decoding
-    would not give back, like unknown characters.
+    Documents are separated by end-of-text and any BOS tokens. `lose` is called with the number of
+    bytes in each block's text that decoding would not give back, like unknown characters.
     """
     separator = np.array([tokenizer.end_of_text, *tokenizer.opening], np.uint32)
     bytes_read = 0
@@ -98,10 +95,7 @@ def _batches(chunks: Iterator[_Chunk]) -> Iterator[list[_Chunk]]:
 
 
 def _chunks(tokenizer: Tokenizer, pieces: Pieces) -> Iterator[_Chunk]:
-    """Gather the pieces into one chunk for each document, or into several for a long one.
-
-    `pieces` are strings, with `END` after the last string of each document.
-    """
+    """Gather the pieces into one chunk for each document, or into several for a long one."""
     # The chunk that is being gathered.
     text = ""
     lead_in_tokens = 0

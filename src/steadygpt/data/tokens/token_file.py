@@ -1,7 +1,4 @@
-"""Tokens on disk: a file of them, and the segments of files that make up one part of a corpus.
-
-A part is the training, the validation or the test set.
-"""
+"""Tokens on disk: a file of them, and the segments of files that make up one part of a corpus."""
 
 import hashlib
 import os
@@ -58,10 +55,7 @@ class TokenFile:
         weakref.finalize(self, os.close, self._descriptor)
 
     def read(self, starts: list[int], length: int) -> Tokens:
-        """Read `length` tokens from each start, into an array of shape (len(starts), length).
-
-        Raise if the file has changed. A file in our cache (`is_ours`) is open already.
-        """
+        """Read `length` tokens from each start, into an array of shape (len(starts), length)."""
         token_bytes = self.dtype.itemsize
         try:
             descriptor = self._descriptor if self.is_ours else self._open()

@@ -1,8 +1,7 @@
 """Text to token ids and back. Every kind is a `tokenizers` JSON, so all are stored alike.
 
-A char tokenizer has one token for each character of the corpus that it was made from. A byte-level
-one works on UTF-8, and its vocabulary spells each byte as a visible character, that byte's
-"symbol".
+A byte-level one works on UTF-8, and its vocabulary spells each byte as a visible character, that
+byte's "symbol".
 """
 
 import hashlib
@@ -261,7 +260,7 @@ class Tokenizer:
         """
         bytes_of = {}
         for token in np.flatnonzero(np.bincount(ids)).tolist():  # each id that occurs
-            if self._is_byte_level:  # its vocabulary spells each byte as one character
+            if self._is_byte_level:
                 bytes_of[token] = symbols_to_bytes(self._library.id_to_token(token) or "")
             else:
                 bytes_of[token] = self.token_texts[token].encode()
@@ -286,7 +285,7 @@ class Tokenizer:
     @cached_property
     def token_bytes(self) -> Tokens:
         """How many bytes of text each id stands for. A special token stands for none."""
-        if self._is_byte_level:  # its vocabulary spells each byte as one character
+        if self._is_byte_level:
             sizes = [len(self._library.id_to_token(i) or "") for i in range(self.vocab_size)]
         else:  # a token for a lone byte decodes to the replacement character, and counts as one
             sizes = [len(text.replace(_REPLACEMENT, "?").encode()) for text in self.token_texts]
@@ -391,5 +390,4 @@ class StreamDecoder:
     def finish(self) -> str:
         """Return the text of the tokens that are still pending, without a last broken character."""
         text = self._tokenizer.decode(self._pending)
-        # The text may repeat the prompt's last whitespace, which the user has seen.
         return text.removeprefix(self._already_shown).rstrip(_REPLACEMENT)

@@ -1,27 +1,20 @@
-"""Making a tokenizer: from bytes, from a corpus's characters, by learning BPE, or from a file."""
+"""Learning a tokenizer from a corpus: its characters, or a BPE."""
 
-import json
 import math
 import random
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from itertools import chain
-from pathlib import Path
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from steadygpt import seams
 from steadygpt.data.tokens.tokenizer import Tokenizer
 from steadygpt.data.tokens.tokenizer_spec import END_OF_TEXT, WORDS_WITH_MARKS, byte_symbols
-from steadygpt.errors import UserError
-from steadygpt.seams.models import OpensModels
 
 LEARNED = ("char", "bpe")  # the tokenizers that are made from the text itself
-OFFLINE_CHOICES = "These work offline: bytes, char, bpe, or the path of a tokenizer.json."
 
 MIN_BPE_VOCAB = 257  # every byte, and end-of-text
 # The sample that a BPE is learned from grows with the vocabulary. For 8,192 tokens, four times as
@@ -37,51 +30,6 @@ _EMOJI_SELECTOR = "\ufe0f"
 _ENORMOUS_WORD = re.compile(r"\b(\w{256,})")  # like a line of DNA
 _WORD_PIECE_CHARS = 32  # an enormous word is cut into pieces of this length
 _MOST_CHARS_OF_ENORMOUS_WORDS = 1 << 21  # in the whole sample
-
-
-def named_tokenizer(name: str) -> Tokenizer:
-    """Open a tokenizer by name: `bytes`, a `tokenizer.json`, or what an add-on can open."""
-    if name == "bytes":
-        vocab = {symbol: byte for byte, symbol in enumerate(byte_symbols())}
-        # A BPE with an empty list of merges gives one token for each byte.
-        return Tokenizer(byte_level_tokenizer(models.BPE(vocab, [])).to_str())
-    path = Path(name).expanduser()
-    if not path.is_dir() and (path.exists() or path.suffix == ".json"):
-        return _read_tokenizer_json(path)
-    for addon in seams.addons_with(OpensModels):
-        tokenizer = addon.open_tokenizer(name)
-        if tokenizer:
-            return tokenizer
-    # No add-on has opened the name. If the add-on for Hugging Face's files is missing, say so.
-    # Reading just a folder's tokenizer.json would be unsafe: its other files may change the ids.
-    seams.require_addon("pretrained", f"{name}, as a Hugging Face folder or a name of the hub,")
-    raise UserError(f"{name} is neither a path here nor a hub name. {OFFLINE_CHOICES}")
-
-
-def _read_tokenizer_json(path: Path) -> Tokenizer:
-    """Read one `tokenizer.json` as it is, without any file beside it."""
-    require_tokenizer_file(path)
-    with reading_tokenizer(path):
-        definition = path.read_bytes().decode("utf-8-sig")
-        # Our code needs this key, which the library takes as optional. The `with` above turns
-        # the KeyError into a refusal of the file.
-        if "added_tokens" not in json.loads(definition):
-            raise KeyError("added_tokens")
-        return Tokenizer(definition)
-
-
-def require_tokenizer_file(path: Path) -> None:
-    if not path.is_file():
-        raise UserError(f"There is no tokenizer at {path}. {OFFLINE_CHOICES}")
-
-
-@contextmanager
-def reading_tokenizer(path: Path) -> Iterator[None]:
-    """Turn any failure inside into the refusal of the file at `path`."""
-    try:
-        yield
-    except Exception as error:  # the library raises nothing narrower
-        raise UserError(f"{path} is not a tokenizer.json ({error}). {OFFLINE_CHOICES}") from None
 
 
 def byte_level_tokenizer(model: models.BPE) -> tokenizers.Tokenizer:

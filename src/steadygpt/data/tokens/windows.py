@@ -3,9 +3,8 @@
 A position counts the windows that the run has drawn so far. There is no state to save, so a
 resumed run, a loader worker and any rank agree on the order. Epochs follow one another with no gap.
 
-A window is the tokens of one training sequence, and the stride is the distance between the starts
-of two neighbours. A source is one entry of `data.path`. The sources take turns in a pattern that
-repeats every period of about `MIX_PERIOD` windows, and a slot is one place in that pattern.
+The stride is the distance between the starts of two neighbours. The sources take turns in a pattern
+that repeats every period of about `MIX_PERIOD` windows, and a slot is one place in that pattern.
 """
 
 from collections.abc import Collection, Sequence
@@ -155,7 +154,6 @@ class WindowOrder:
 
         Those drawn under earlier weights are added, so that each source goes on where it was.
         """
-        # The sources take turns in a pattern that repeats every period.
         whole_periods, slots_left_over = divmod(positions, len(self._slot_sources))
         in_whole_periods = whole_periods * self._draws_per_period
         source_count = len(self._draws_per_period)
@@ -164,7 +162,6 @@ class WindowOrder:
 
     def starts(self, positions: Indices) -> Indices:
         """Return where in the token array the n-th window starts, for each n in `positions`."""
-        # The sources take turns in a pattern that repeats every period. A slot is a place in it.
         periods, slots = np.divmod(positions, len(self._slot_sources))
         starts = np.empty_like(positions)
         for source in range(len(self.windows)):
@@ -217,11 +214,7 @@ class Phases:
                 later.drawn_earlier = earlier.drawn(later_start - earlier_start)
 
     def starts(self, positions: Indices) -> Indices:
-        """Return where the window of each position starts, by the order of its phase.
-
-        A position counts the windows that the run has drawn. A phase is a stretch of the run with
-        fixed weights for the sources. Each result is an index into the token array.
-        """
+        """Return where the window of each position starts, by the order of its phase."""
         phases = np.searchsorted(self.firsts, positions, "right") - 1
         starts = np.empty_like(positions)
         for phase in np.unique(phases):

@@ -18,7 +18,7 @@ from steadygpt.data.preparing import prepare_corpus
 from steadygpt.data.reading.sources import find_source
 from steadygpt.data.settings import PARTS, Part, TextSettings, check_weights
 from steadygpt.data.tokens.tokenizer import Conventions, Tokenizer
-from steadygpt.data.tokens.vocabularies import LEARNED, named_tokenizer
+from steadygpt.data.tokens.vocabularies import LEARNED
 from steadygpt.data.tokens.windows import WindowOrder
 from steadygpt.errors import UserError
 from steadygpt.runs.locating import fetched
@@ -158,6 +158,8 @@ class TextOnDisk:
                 raise  # only the text tells how many characters it has
             if self.tokenizer_name == "bpe":
                 return self.settings.bpe_vocab_size
+            from steadygpt.data.tokens.named import named_tokenizer
+
             return named_tokenizer(self.tokenizer_name).vocab_size
         return None
 

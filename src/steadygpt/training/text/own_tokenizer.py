@@ -4,8 +4,9 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 
+from steadygpt.data.tokens.named import named_tokenizer
 from steadygpt.data.tokens.tokenizer import Tokenizer
-from steadygpt.data.tokens.vocabularies import LEARNED, named_tokenizer
+from steadygpt.data.tokens.vocabularies import LEARNED
 from steadygpt.training.loop import trainer_of
 
 
