@@ -12,7 +12,7 @@ from steadygpt import seams
 from tests.helpers import ROOT, STORY, Result
 from tests.skipping import EVERY_ADDON
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 @pytest.mark.filterwarnings("ignore:.*(many workers|smaller than the logging interval)")

@@ -34,7 +34,7 @@ class Engine:
 
 @dataclass
 class Plan:
-    """Each field above `reasons` is a key of a plan file. docs/budget.md explains them."""
+    """Each field above `reasons` is a key of a plan file. docs/addons/review.md explains them."""
 
     parameters: float | None = None
     layers: int | None = None

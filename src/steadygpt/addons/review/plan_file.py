@@ -74,7 +74,9 @@ _DOUBT = re.compile(r"\b(no|not|without|never|off|maybe|later|planned|todo|tbd|d
 def read_plan_file(name: str) -> Plan:
     """Read the plan in a file, and refuse any key or value that is not understood."""
     if not files.locate(name).is_file():
-        raise UserError(f"There is no plan file {name}. docs/budget.md shows how to write one.")
+        raise UserError(
+            f"There is no plan file {name}. docs/addons/review.md shows how to write one."
+        )
     mapping = read_mapping(name)  # as YAML nodes, which still have the text that was typed
     stated = _as_typed(mapping, name) if mapping else {}
     if any(isinstance(stated.get(group), dict) for group in ("model", "trainer")):
