@@ -1,6 +1,7 @@
 """What a run records of its time, and what `report` makes of it."""
 
 import json
+import re
 import shutil
 import time
 from html.parser import HTMLParser
@@ -191,3 +192,19 @@ def test_a_report_replaces_only_its_own_files(steady, unbroken, tmp_path, name):
     steady(*command).ok()
     (tmp_path / name).unlink()  # as if it had been killed before it wrote that
     steady(*command).ok()
+
+
+def x_titles_of_loss_charts(project, *versions):
+    with without_plots():
+        project.steady("report", *map(project.run, versions), "--output=out").ok()
+    page = (project.folder / "out/report.html").read_text("utf-8")
+    charts = [json.loads(data) for data in re.findall(r"data-chart='(.*?)'", page)]
+    return [chart["x_title"] for chart in charts if chart["y_title"].startswith("loss")]
+
+
+def test_the_loss_is_also_drawn_by_tokens_only_if_the_runs_steps_differ_in_size(project):
+    for batch_size in (2, 2, 4):
+        project.fit(f"--data.batch_size={batch_size}").ok()
+    assert x_titles_of_loss_charts(project, 0) == ["step"]
+    assert x_titles_of_loss_charts(project, 0, 1) == ["step"]
+    assert x_titles_of_loss_charts(project, 0, 2) == ["step", "tokens"]

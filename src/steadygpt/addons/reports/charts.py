@@ -70,7 +70,7 @@ def charts_of(runs: list[History]) -> dict[str, list[Chart]]:
     """Make all charts of a report, in groups that are shown together. A group may be empty."""
     return {
         "bits": _bits_per_byte_charts(runs),
-        "loss": [_loss_chart(runs, x_title="step"), _loss_chart(runs, x_title="tokens")],
+        "loss": _loss_charts(runs),
         "rate": [_tag_chart(runs, "lr", "learning rate")],
         "grad_norm": [_gradient_norm_chart(runs)],
         "own": [_tag_chart(runs, tag, tag) for tag in _users_own_tags(runs)],
@@ -167,6 +167,18 @@ def _bits_per_byte_charts(runs: list[History]) -> list[Chart]:
     chart = _tag_chart(runs, "val_bits_per_byte", "validation bits per byte", "dots")
     chart.y_range = cropped_range([line.y for line in chart.lines])
     return [chart] if chart.lines and len(runs) > 1 else []
+
+
+def _loss_charts(runs: list[History]) -> list[Chart]:
+    """Chart the loss by step, and also by tokens if the runs differ in the size of a step.
+
+    Otherwise the second chart would only repeat the first.
+    """
+    charts = [_loss_chart(runs, x_title="step")]
+    step_sizes_in_tokens = {run.record["tokens_per_step"] for run in runs}
+    if len(step_sizes_in_tokens) > 1:
+        charts.append(_loss_chart(runs, x_title="tokens"))
+    return charts
 
 
 def _loss_chart(runs: list[History], x_title: Literal["step", "tokens"]) -> Chart:
