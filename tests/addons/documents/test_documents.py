@@ -114,11 +114,12 @@ def test_a_file_that_gives_no_text_is_refused_alone_and_named_in_a_folder(name, 
     ("name", "content"),
     [
         ("deep.html", "<div>" * 6000),
+        ("rules.html", "<html><style>" + "a, b {" * 40),
         ("deep.docx", files.word(FIRST, more="<w:sdt>" * 300 + "</w:sdt>" * 300)),
         ("large.pdf.gz", gzip.compress(files.pdf([FIRST]) + bytes(10**5))),
         ("large.mbox", files.mailbox(files.mail("word\n" * 10**5))),
     ],
-    ids=["html", "docx", "pdf", "mbox"],
+    ids=["html", "css", "docx", "pdf", "mbox"],
 )
 def test_a_document_past_a_limit_is_refused_and_can_be_excluded(monkeypatch, name, content):
     monkeypatch.setattr(limits, "MOST_DOCUMENT_BYTES", 10**5)

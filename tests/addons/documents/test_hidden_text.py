@@ -175,6 +175,10 @@ EPUB_CASES = {
         '<p><b style="display: inline">SECRET</b><i style="display: inline">shown</i></p>',
     ),
     "screen": ("@media screen { b { display: none } }", "<p><b>SECRET</b>shown</p>"),
+    "in a block": (
+        "@media all { i:empty {} b:first-child { display: none } }",
+        "<b>SECRET</b>shown",
+    ),
     "print": ("@media print { i { color: red } p { display: none } }", "<p>shown</p>"),
     "narrow screen": ("@media (max-width: 9px) { p { display: none } }", "<p>shown</p>"),
     "pseudo-element": ("p::before { display: none } p:unknown { display: none }", "<p>shown</p>"),
@@ -188,6 +192,27 @@ EPUB_CASES = {
         '<p><svg xmlns="http://www.w3.org/2000/svg"><desc>SECRET</desc></svg>shown</p>',
     ),
     "on request": ("p { display: none } p:target { display: block }", "<p>shown</p>"),
+    "until asked for": ("b, p:not(:target) { display: none }", "<p><b>SECRET</b>shown</p>"),
+    "later": ("p { display: none } p { display: block }", "<p>shown</p>"),
+    "wide screen": (
+        "p { display: none } @media (min-width: 9px) { p { display: block } }",
+        "<p>shown</p>",
+    ),
+    "container": (
+        "p { display: none } @container (width > 9px) { p { display: block } }",
+        "<p>shown</p>",
+    ),
+    "layer": (
+        "p { display: block } @layer base { b, #a { display: none } }",
+        '<p id="a"><b>SECRET</b>shown</p>',
+    ),
+    "nested": (
+        "p { display: none; &.a { @media (width > 9px) { display: block } } b { display: none } }",
+        '<p>SECRET</p><p class="a"><b>SECRET</b>shown</p>',
+    ),
+    "empty": ("p:empty, i:empty + b { display: none }", "<p><i></i><b>SECRET</b>shown</p>"),
+    "any namespace": ("[*|a] { display: none }", "<p>shown</p>"),
+    "far sibling": ("hr ~ p { display: none }", f"shown<hr/>{'<i></i>' * 2000}<p>SECRET</p>"),
     "pop-up note": ("", '<div hidden="">SECRET<p id="n" epub:type="footnote">shown</p></div>'),
     "not well-formed": ("", "<p hidden>SECRET<p>shown<br>"),
 }
@@ -207,6 +232,33 @@ def book(css, body, doctype=""):
 @pytest.mark.parametrize("case", EPUB_CASES)
 def test_epub(case):
     assert words_in("a.epub", book(*EPUB_CASES[case])) == f"shown {FIRST}"
+
+
+ONLY_IN_BOOKS = ("import", "namespace", "pop-up note")
+PAGE_CASES = {
+    **{
+        case: f"<style>{css}</style>{body}"
+        for case, (css, body) in EPUB_CASES.items()
+        if case not in ONLY_IN_BOOKS
+    },
+    "style last": '<p class="a">SECRET<p>shown<STYLE><!-- .a{display:none} --></STYLE>',
+    "no sheet": '<p style="visibility: hidden">SECRET<b style="visibility: visible">shown</b>',
+    "sheet for print": '<style media="print">p { display: none }</style><p>shown',
+    "without scripts": "<noscript><style>p { display: none }</style></noscript><p>shown",
+    "for Outlook": "<!--[if mso]><style>p { display: none }</style><![endif]--><p>shown",
+    "until loaded": "<style>body { display: none }</style><p>shown",
+    "after the end": "<style>b { display: none }</style><p>shown</p></html><b>SECRET</b>",
+    "deep": f"<style>body b {{ display: none }}</style>{'<div>' * 3000}<b>SECRET</b>shown",
+    "linked": '<link rel="stylesheet" href="a.css"><style>@import "a.css";</style><p>shown',
+}
+
+
+@pytest.mark.parametrize("case", PAGE_CASES)
+def test_a_web_page_and_a_mail_in_html(case):
+    write("a.css", "p { display: none }")
+    page = f"<!DOCTYPE html>{PAGE_CASES[case]}"
+    assert words_in("a.html", page) == "shown"
+    assert words_in("a.eml", bytes(files.mail(page, subtype="html"))) == "shown"
 
 
 @pytest.mark.parametrize("doctype", ["", '<!DOCTYPE html PUBLIC "-//W3C//DTD XHTML 1.1//EN" "a">'])

@@ -14,10 +14,10 @@ _READERS = {
     kinds.EPUB: ("office", ("cssselect2", "firecrawl-anydoc", "lxml", "tinycss2")),
     kinds.OPEN_DOCUMENT: ("office", ("firecrawl-anydoc", "lxml")),
     kinds.RTF: ("office", ("firecrawl-anydoc",)),
-    kinds.HTML: ("web_pages", ("lxml",)),
+    kinds.HTML: ("web_pages", ("cssselect2", "lxml", "tinycss2")),
     kinds.WIKI_DUMP: ("wiki", ()),
-    kinds.MAILBOX: ("mail", ("chardet", "lxml")),
-    kinds.MAIL: ("mail", ("chardet", "lxml")),
+    kinds.MAILBOX: ("mail", ("chardet", "cssselect2", "lxml", "tinycss2")),
+    kinds.MAIL: ("mail", ("chardet", "cssselect2", "lxml", "tinycss2")),
 }
 _STREAMED_KINDS = (kinds.MAILBOX, kinds.WIKI_DUMP)  # the file's start can be read without the rest
 

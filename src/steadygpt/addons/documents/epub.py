@@ -4,10 +4,9 @@ anydoc knows only the plainest CSS, and so both keeps hidden text and drops visi
 that it gets has no CSS left.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-import cssselect2
 from lxml import etree
 
 from steadygpt.addons.documents import css, zipped
@@ -17,13 +16,6 @@ _CONTAINER_PART = "META-INF/container.xml"  # names the package, which lists the
 _NOTE_TYPES = {"footnote", "endnote", "rearnote", "note", "doc-footnote", "doc-endnote"}
 _TYPE_ATTRIBUTES = ("{http://www.idpf.org/2007/ops}type", "epub:type", "role")
 _ALWAYS_SHOWN = ("html", "body")  # if they are hidden, a script shows them
-
-
-class _Hiding(NamedTuple):
-    """Why an element is not seen."""
-
-    is_undisplayed: bool = False  # by `display: none`, here or on an ancestor
-    is_invisible: bool = False  # by `visibility: hidden`, which a descendant may undo
 
 
 def as_shown(content: bytes) -> bytes:
@@ -88,14 +80,14 @@ def _cascade_of(root: Any, name: str, follow: css.Follow) -> css.Cascade:
 
 def _remove_hidden(root: Any, cascade: css.Cascade) -> None:
     """Remove a chapter's hidden text, and its CSS."""
-    hidings: dict[Any, _Hiding] = {}  # by element, each parent before its children
-    for wrapper in cssselect2.ElementWrapper.from_xml_root(root).iter_subtree():
+    hidings: dict[Any, css.Hiding] = {}  # by element, each parent before its children
+    for wrapper in css.Element.from_xml_root(root).iter_subtree():
         element = wrapper.etree_element
         if wrapper.local_name in _ALWAYS_SHOWN or _is_note(element):
-            hidings[element] = _Hiding()
+            hidings[element] = css.Hiding()
         else:
-            outer = hidings.get(element.getparent(), _Hiding())
-            hidings[element] = _hiding_by(cascade.values_of(wrapper), outer)
+            outer = hidings.get(element.getparent(), css.Hiding())
+            hidings[element] = outer.of_child(cascade.values_of(wrapper))
 
     # A hidden element that holds a shown one loses only its own text. Children are settled first.
     removed = list(root.iter("{*}style"))
@@ -110,16 +102,6 @@ def _remove_hidden(root: Any, cascade: css.Cascade) -> None:
         else:
             holders_of_shown.add(element.getparent())
     zipped.remove(root, removed)
-
-
-def _hiding_by(values: dict[str, str], outer: _Hiding) -> _Hiding:
-    """Return how an element is hidden, given its CSS `values` and its parent's hiding."""
-    is_undisplayed = values.get("display") in css.HIDING_VALUES["display"]
-    visibility = values.get("visibility", "inherit")
-    is_invisible = visibility in css.HIDING_VALUES["visibility"]
-    if visibility in ("inherit", "unset"):
-        is_invisible = outer.is_invisible
-    return _Hiding(is_undisplayed or outer.is_undisplayed, is_invisible)
 
 
 def _is_note(element: Any) -> bool:

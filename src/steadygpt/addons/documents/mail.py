@@ -13,8 +13,9 @@ import chardet
 
 from steadygpt.addons.documents import limits
 from steadygpt.addons.documents.limits import PastLimit
+from steadygpt.addons.documents.page_styles import Attributes
 from steadygpt.addons.documents.replies import own_text, unwrapped
-from steadygpt.addons.documents.web_pages import Attributes, PageText
+from steadygpt.addons.documents.web_pages import PageText
 from steadygpt.data.reading.decoding import clean_text, open_unpacked
 from steadygpt.seams.files import Documents, FileToOpen
 from steadygpt.seams.shipped_files import HEADER_NAME, MAIL_SEPARATOR, is_utf16
@@ -131,7 +132,8 @@ def _texts_in(part: Message, file: FileToOpen) -> list[str]:
         return [_plain_text(part, file)]
     if content_type == "text/html":
         output = io.StringIO()
-        _MailText(file.label, output).read(io.StringIO(_decoded(part, file)))
+        html = _decoded(part, file)
+        _MailText(file.label, output).read(lambda: io.StringIO(html))
         return [output.getvalue()]
     if part.get_content_maintype() != "multipart":
         return []

@@ -1,23 +1,21 @@
 """The text that a web page shows, without its navigation.
 
-lxml reports each tag and each run of text as it reads, so a page of any length needs little memory.
+lxml reports each tag and each run of text as it reads, so a page's text is never held in memory.
 Nothing is left out by a guess: only what the page itself marks as hidden or as navigation.
 
 A *gap* is the white space that is due between two texts: a space, a tab, or one or two line ends.
 """
 
 import re
-from collections.abc import Mapping
+from functools import partial
 from tempfile import SpooledTemporaryFile
 from typing import IO, NamedTuple
 
-from lxml import etree
-
+from steadygpt.addons.documents import css, page_styles
 from steadygpt.addons.documents.limits import MOST_HTML_LEVELS, PastLimit
+from steadygpt.addons.documents.page_styles import Attributes, OpenPage
 from steadygpt.data.reading.decoding import BLOCK, find_encoding, open_text
 from steadygpt.seams.files import Documents, FileToOpen
-
-Attributes = Mapping[str, str]
 
 _NOT_TEXT = {
     *("title", "script", "style", "template", "noscript", "noembed", "noframes", "iframe"),
@@ -29,7 +27,6 @@ _NAVIGATION_ROLES = {"navigation", "banner", "contentinfo", "search", "menu", "m
 _SECTIONS = {"main", "article", "section", "aside", "blockquote", "figure"}
 # Never hidden: a script shows a hidden body, and lxml does not know that the others have no end.
 _ALWAYS_SHOWN = {"html", "body", "embed", "source", "track", "wbr"}
-_HIDING_STYLE = re.compile(r"display\s*:\s*none", re.IGNORECASE)
 _PREFORMATTED = {"pre", "textarea", "xmp", "listing", "plaintext"}
 _WHITE_SPACE = re.compile(r"[ \t\n\r\f]+")
 
@@ -56,8 +53,8 @@ def read(file: FileToOpen) -> Documents:
     encoding = find_encoding(file.path, file.label, file.encoding, file.note)
     # This file stays in memory up to the size `BLOCK`, and moves to the disk beyond that.
     with SpooledTemporaryFile(BLOCK, "w+", encoding="utf-8", newline="") as text_file:
-        with open_text(file.path, file.label, encoding) as html_file:
-            PageText(file.label, text_file).read(html_file)  # writes the text into `text_file`
+        open_page = partial(open_text, file.path, file.label, encoding)
+        PageText(file.label, text_file).read(open_page)  # writes the text into `text_file`
         text_file.seek(0)
         # This iterator reads one block after another, until a read returns "" at the file's end.
         yield iter(lambda: text_file.read(BLOCK), "")
@@ -69,6 +66,7 @@ class _Context(NamedTuple):
     is_left_out: bool = False
     is_preformatted: bool = False
     is_in_section: bool = False  # so that a footer is the section's, and not the site's
+    hiding: css.Hiding = css.Hiding()
 
 
 class PageText:
@@ -80,12 +78,16 @@ class PageText:
         self._open_elements = [_Context()]  # the innermost is last
         self._gap = ""  # to be written before any further text
         self._has_text = False
+        self._next_values: page_styles.NextValues
 
-    def read(self, html: IO[str]) -> None:
+    def read(self, open_page: OpenPage) -> None:
         """Parse a page, and write its text to `output` as lxml calls this object's methods."""
-        # The HTML is already decoded. lxml gets it as UTF-8, and must ignore any <meta> charset.
-        parser = etree.HTMLParser(target=self, encoding="utf-8", huge_tree=True)
-        etree.parse(_InUtf8(html), parser)
+        try:
+            self._next_values = page_styles.values_in(open_page)
+            page_styles.parse(open_page, self)
+        except RecursionError:
+            excess = "has CSS or HTML that is nested past the limit for telling what it hides"
+            raise PastLimit(self._label, excess, "Save it as plain text") from None
 
     def start(self, tag: str, attributes: Attributes) -> None:
         """Handle an opening tag: push its context, and separate it from the text before."""
@@ -93,10 +95,15 @@ class PageText:
             excess = f"has HTML that is nested past the limit of {MOST_HTML_LEVELS:,} levels"
             raise PastLimit(self._label, excess, "Save it as plain text")
         outer = self._open_elements[-1]
+        values = self._next_values(tag, attributes)
+        hiding = outer.hiding if tag in _ALWAYS_SHOWN else outer.hiding.of_child(values)
         context = _Context(
-            is_left_out=outer.is_left_out or self.leaves_out(tag, attributes),
+            is_left_out=outer.is_left_out
+            or self.leaves_out(tag, attributes)
+            or hiding.is_undisplayed,
             is_preformatted=outer.is_preformatted or tag in _PREFORMATTED,
             is_in_section=outer.is_in_section or tag in _SECTIONS,
+            hiding=hiding,
         )
         self._open_elements.append(context)
         # A left-out element still separates the texts around it, but the elements inside it do not.
@@ -118,6 +125,9 @@ class PageText:
         context = self._open_elements[-1]
         if context.is_left_out:
             return
+        if context.hiding.is_invisible:  # it leaves a blank
+            self.widen_gap(" ")
+            return
         text = text.replace("\xad", "").replace("\ufeff", "")  # a soft hyphen; a byte order mark
         if context.is_preformatted:
             self._write_preformatted(text)
@@ -135,16 +145,13 @@ class PageText:
             self._output.write("\n")
 
     def leaves_out(self, tag: str, attributes: Attributes) -> bool:
-        """Tell whether to drop an element that is not prose, is hidden, or is site navigation."""
+        """Tell whether to drop an element that is not prose, or is site navigation."""
         is_footer_of_site = tag == "footer" and not self._open_elements[-1].is_in_section
         if tag in _NOT_TEXT or is_footer_of_site:
             return True
         if not attributes or tag in _ALWAYS_SHOWN:
             return False
-        # "until-found" marks text that is only folded away, and that a search of the page shows.
-        is_hidden = "hidden" in attributes and attributes["hidden"] != "until-found"
-        has_hiding_style = bool(_HIDING_STYLE.search(attributes.get("style", "")))
-        return is_hidden or has_hiding_style or attributes.get("role") in _NAVIGATION_ROLES
+        return attributes.get("role") in _NAVIGATION_ROLES
 
     def widen_gap(self, gap: str) -> None:
         """Make the white space that is due before the next text at least as wide as `gap`.
@@ -175,13 +182,3 @@ class PageText:
     def _break_line(self) -> None:
         """Begin the next text on a new line. Two breaks in a row leave an empty line."""
         self.widen_gap("\n\n" if self._gap == "\n" else "\n")
-
-
-class _InUtf8:
-    """A text as the bytes that lxml reads."""
-
-    def __init__(self, text: IO[str]) -> None:
-        self._text = text
-
-    def read(self, size: int) -> bytes:
-        return self._text.read(size).encode()
