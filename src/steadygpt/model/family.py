@@ -6,6 +6,7 @@ it, with transformers.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,6 +70,7 @@ class FamilyNetwork(nn.Module, ABC):
     shape: Family
     seed: int  # from which any adapters draw their first weights
     stock_parts: list[Any]  # its `list_parts` as it was built, by which a change to it shows
+    balancing_share: float  # the weight of the loss that balances its experts, or 0 without any
 
     @property
     @abstractmethod
@@ -97,6 +99,13 @@ class FamilyNetwork(nn.Module, ABC):
     @abstractmethod
     def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
         """Sum the cross-entropy over the targets, without holding all the logits."""
+
+    @abstractmethod
+    def balancing(self, is_text: Tensor) -> AbstractContextManager[list[Tensor]]:
+        """Collect the experts' weighted balancing loss from each pass inside the `with` block.
+
+        Only the tokens that `is_text` (batch, time) marks count in the experts' load.
+        """
 
     @abstractmethod
     def new_caches(self) -> list[Any]:

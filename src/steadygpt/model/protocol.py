@@ -60,6 +60,15 @@ def inputs_and_targets(batch: Any) -> tuple[Tensor, Tensor]:
     return batch[0].long(), batch[1].long()
 
 
+def before_padding(targets: Tensor) -> Tensor:
+    """Mark the positions (batch, time) up to each row's last scored target."""
+    is_scored = targets >= 0  # a negative target is ignored by the loss
+    scored_from_here_on = is_scored.flip(1).cumsum(1).flip(1)  # a count, (batch, time)
+    is_text = scored_from_here_on > 0
+    is_text[:, 0] = True  # so that a mean over a batch without scored tokens is finite
+    return is_text
+
+
 def summed_loss(network: nn.Module, tokens: Tensor, targets: Tensor) -> Tensor:
     """Sum the cross-entropy over the targets, in nats. Our networks do so in less memory."""
     if isinstance(network, GPT | FamilyNetwork):

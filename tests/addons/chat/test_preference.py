@@ -1,6 +1,7 @@
 """DPO, against TRL, and as a run like any other."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from steadygpt.addons.pretrained.hf_format import to_transformers
 from tests.distributed.job import OVERLAYS, Job, largest_gap
 from tests.helpers import ROOT, corpus_of, peer, posix_only
 from tests.support.deleting import python_without
+from tests.support.families import tiny_model
 from tests.support.run_state import curves, differences
 from tests.support.tuning import tuning, write_rows
 
@@ -131,6 +133,45 @@ def test_the_loss_and_its_gradients_are_trls(bases, transformers, rank, record_p
         gradients = to_transformers({name: each.grad for name, each in named}, shape)
         for name, weight in policy.named_parameters():
             assert_close(gradients[name], weight.grad, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("config_asks", "fuses_loss"), [(True, True), (False, True), (False, False)]
+)
+def test_experts_add_trls_balancing_loss_in_training(bases, transformers, config_asks, fuses_loss):
+    trl, rows = peer("trl"), ROWS[:6]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(bases["llama3"])
+    keys = {"output_router_logits": config_asks, "router_aux_loss_coef": 0.5}
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 256}
+    base = str(tiny_model("mixtral", Path("base").absolute(), **keys, **sizes))
+    tokenizer.save_pretrained(base)
+    data = TextDataModule(str(PAIRS), val_path=write_rows("six.jsonl", rows), tokenizer=base)
+    data.text.inherit(load(base, "cpu").tokenizer.conventions)
+    batch = next(iter(data.val_dataloader()))
+    ours = PreferenceModule(data.vocab_size, data.context_length, init_from=base, dropout=0.0)
+    ours.fuses_loss = fuses_loss
+    with torch.no_grad():
+        first = ours.eval().log_likelihoods(*batch)
+    ours.reference = lambda *_: first
+    assert ours.validation_step(batch).item() == pytest.approx(np.log(2))
+    (loss := ours.train().training_step(batch)).backward()
+
+    open_model = transformers.AutoModelForCausalLM.from_pretrained
+    policy, reference = (open_model(base, dtype=torch.float32) for _ in range(2))
+    options = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": []}
+    trainer = trl.DPOTrainer(
+        policy,
+        reference,
+        args=trl.DPOConfig("trl", **options),
+        train_dataset=peer("datasets").Dataset.from_list(list(map(as_messages, rows))),
+        processing_class=tokenizer,
+    )
+    their_batch = trainer.data_collator(list(trainer.train_dataset))
+    (theirs := trainer.compute_loss(policy.train(), their_batch)).backward()
+    assert loss.item() == pytest.approx(theirs.item(), abs=1e-5) and loss.item() > 1
+    gradients = {name: weight.grad for name, weight in ours.network.model.named_parameters()}
+    expected = {name: weight.grad for name, weight in policy.named_parameters()}
+    assert_close(gradients, expected, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.slow

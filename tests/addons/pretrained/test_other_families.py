@@ -16,7 +16,7 @@ from steadygpt.inference.generation import Sampling, continue_tokens
 from tests.distributed.job import OVERLAYS, Job, largest_gap
 from tests.helpers import STORY, peer, posix_only
 from tests.support.families import TINY, VOCABULARY, tiny_model
-from tests.support.run_state import differences
+from tests.support.run_state import curves, differences
 from tests.support.tuning import CHATS, write_rows
 
 IDS = torch.randint(VOCABULARY, (2, 40), generator=torch.Generator().manual_seed(0))
@@ -163,6 +163,20 @@ def test_two_processes_match_one(project, overlay):
     project.fit(*flags).ok()
     Job.fit(project, *OVERLAYS[overlay], *flags).ok()
     assert largest_gap(project.run(0), project.run(1), "train_loss") < 2e-5
+
+
+@posix_only
+@pytest.mark.needs_addon("chat")
+@pytest.mark.parametrize("overlay", OVERLAYS)
+@pytest.mark.slow
+def test_experts_are_balanced_on_preferences_in_two_processes(project, overlay):
+    rows = [{"prompt": f"Say {n}.", "chosen": f"{n}", "rejected": "No"} for n in range(20)]
+    pairs = "--data.path", write_rows("pairs.jsonl", rows), "--data.context_length=64"
+    more = "--model=steadygpt.PreferenceModule", "--model.activation_checkpointing=true"
+    flags = tuning("mixtral", *pairs, *more, output_router_logits=False, router_aux_loss_coef=0.5)
+    Job.fit(project, *OVERLAYS[overlay], *flags).ok()
+    logged = curves(project.run())
+    assert logged["train_loss"][0][1] > 1.5 > logged["val_loss"][0][1]
 
 
 @pytest.mark.needs_addon("budget")

@@ -19,6 +19,8 @@ from torch.utils.data import DataLoader
 
 from steadygpt import seams
 from steadygpt.errors import UserError
+from steadygpt.model.family import FamilyNetwork
+from steadygpt.model.protocol import before_padding
 from steadygpt.module import GPTModule
 from steadygpt.training.text.datasets import ScoringSampler
 
@@ -58,12 +60,15 @@ class PreferenceModule(GPTModule):
     # The loss
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
-        """Return the DPO loss: the mean of -log sigmoid(chosen reward - rejected reward)."""
+        """Return the DPO loss: the mean of -log sigmoid(chosen reward - rejected reward).
+
+        In training, a mixture of experts adds the loss that balances their load.
+        """
         inputs, targets = batch
         is_scored = targets >= 0  # (pairs, 2, time)
 
         reference = self.reference(inputs, targets)  # (pairs, 2)
-        likelihoods = self.log_likelihoods(inputs, targets)  # (pairs, 2)
+        likelihoods, balancing_loss = self._likelihoods_and_balancing_loss(inputs, targets)
         rewards = self.hparams["beta"] * (likelihoods - reference)
         margins = rewards[:, CHOSEN] - rewards[:, REJECTED]  # (pairs,)
 
@@ -73,7 +78,8 @@ class PreferenceModule(GPTModule):
 
         self._keep_for_log(margins, likelihoods, reference, is_scored)
         pair_count = max(1, len(margins))  # a batch of only empty pairs has the loss 0
-        return -F.logsigmoid(margins).sum() / pair_count
+        summed_loss = -F.logsigmoid(margins).sum() + balancing_loss * len(margins)
+        return summed_loss / pair_count
 
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         return self.training_step(batch)
@@ -89,6 +95,27 @@ class PreferenceModule(GPTModule):
         # Put each loss back in its token's place, with zeros elsewhere: (pairs, 2, time).
         token_losses = losses.new_zeros(targets.shape).masked_scatter(is_scored, losses)
         return -token_losses.sum(-1)
+
+    def _likelihoods_and_balancing_loss(
+        self, inputs: Tensor, targets: Tensor
+    ) -> tuple[Tensor, Tensor | float]:
+        """Return `log_likelihoods`, and the experts' balancing loss from the same pass, or 0.
+
+        As in TRL, the load is that of all tokens of both sides, with their prompts.
+        """
+        network = self.network
+        if not (
+            isinstance(network, FamilyNetwork) and network.balancing_share and network.training
+        ):
+            return self.log_likelihoods(inputs, targets), 0.0
+        # An answer's last token is only a target. Make it an input too, where the model has room.
+        time = min(inputs.size(-1) + 1, network.shape.context_length)
+        scored_tokens = F.pad(targets, (1, 0), value=-1)[..., :time]  # each in its own position
+        inputs = torch.where(scored_tokens >= 0, scored_tokens, F.pad(inputs, (0, 1))[..., :time])
+        targets = F.pad(targets, (0, 1), value=-1)[..., :time]
+        with network.balancing(before_padding(scored_tokens.flatten(0, 1))) as balancing_losses:
+            likelihoods = self.log_likelihoods(inputs, targets)
+        return likelihoods, sum(balancing_losses)
 
     # The reference
 

@@ -25,7 +25,7 @@ from steadygpt.model.architecture import rows_of_logits
 from steadygpt.model.family import Family, FamilyNetwork
 from steadygpt.model.kernels.head_loss import head_loss
 from steadygpt.model.probe import evaluating
-from steadygpt.model.protocol import list_parts
+from steadygpt.model.protocol import before_padding, list_parts
 
 # The names under which a model returns its cache, and takes it back.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -107,8 +107,10 @@ class TransformersNetwork(FamilyNetwork):
             self.head_layer.requires_grad_(True)
         # A mixture of experts may add a loss that balances the experts' load. This is its weight.
         self.balancing_share = 0.0
-        if getattr(text_config, "output_router_logits", False):
+        if hasattr(text_config, "output_router_logits"):
             self.balancing_share = getattr(text_config, "router_aux_loss_coef", 0.0)
+        # As in transformers, `loss` includes it only if the config asks for it.
+        self._asks_for_balancing = getattr(text_config, "output_router_logits", False)
         with hf_models.refusing_failure(f"The {family.name} model"):
             self._head = self._measured_head()
         # List the layers as built, to detect later whether the user has added or replaced any.
@@ -186,21 +188,35 @@ class TransformersNetwork(FamilyNetwork):
 
     def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
         """Sum the cross-entropy. A mixture of experts adds its load-balancing loss in training."""
-        adds_balancing_loss = self.balancing_share and self.training
+        adds_balancing_loss = self._asks_for_balancing and self.balancing_share and self.training
         if not adds_balancing_loss:
             return self.head.loss(self.features(tokens).flatten(0, 1), targets.flatten())
-        # The padding after a row's last scored token must not count in the experts' load.
-        is_scored = targets >= 0  # a negative target is ignored by the loss
-        scored_from_here_on = is_scored.flip(1).cumsum(1).flip(1)  # a count, (batch, time)
-        is_text = scored_from_here_on > 0
-        is_text[:, 0] = True  # so that a batch without scored tokens has a finite loss
-        features, output = self._run_up_to_head(tokens, attention_mask=is_text.long())
+        with self.balancing(before_padding(targets)) as balancing_losses:
+            features = self.features(tokens)
         summed_loss = self.head.loss(features.flatten(0, 1), targets.flatten())
-        balancing_loss = getattr(output, "aux_loss", None)
-        if balancing_loss is None:  # the config asks for this loss, but no layer has experts
-            return summed_loss
         # The balancing loss is a mean, so multiply it by the number of tokens to make it a sum too.
-        return summed_loss + self.balancing_share * balancing_loss * is_scored.sum()
+        return summed_loss + sum(balancing_losses) * (targets >= 0).sum()
+
+    @contextmanager
+    def balancing(self, is_text: Tensor) -> Iterator[list[Tensor]]:
+        """Collect the experts' weighted balancing loss from each pass inside the `with` block.
+
+        Only the tokens that `is_text` (batch, time) marks count in the experts' load.
+        """
+        losses: list[Tensor] = []
+
+        def ask_for_loss(model: nn.Module, args: Any, inputs: dict[str, Any]) -> Any:
+            return args, inputs | {"attention_mask": is_text.long(), "output_router_logits": True}
+
+        def keep_loss(model: nn.Module, args: Any, output: Any) -> None:
+            if getattr(output, "aux_loss", None) is not None:  # None if no layer has experts
+                losses.append(self.balancing_share * output.aux_loss)
+
+        with (
+            self.model.register_forward_pre_hook(ask_for_loss, with_kwargs=True),
+            self.model.register_forward_hook(keep_loss),
+        ):
+            yield losses
 
     def new_caches(self) -> list[Any]:
         """Return a list of one empty cache, which holds the state of the whole model."""
