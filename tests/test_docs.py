@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from steadygpt import seams
+from steadygpt.seams.shipped import SHIPPED
 from tests.helpers import ROOT, STORY, Result
 from tests.skipping import EVERY_ADDON
 
@@ -34,15 +35,12 @@ def test_the_extending_examples_run(steady, monkeypatch):
     lines = re.findall(r"^steadygpt (.*)", commands, re.M)
     assert len(lines) >= 12
     for arguments in map(shlex.split, lines):
-        shorter = {
-            "fit": ["--trainer.max_steps=4"],
-            "sweep": ["--trainer.max_steps=4", "--seeds=1"],
-        }
-        steady(*arguments, *shorter.get(arguments[0], [])).ok()
+        shorter = ["--trainer.max_steps=4"] if arguments[0] == "fit" else []
+        steady(*arguments, *shorter).ok()
 
 
 def is_in_a_deleted_addon(path):
-    inside = re.search(r"/src/steadygpt/addons/(\w+)", path.as_posix())
+    inside = re.search(r"/(?:src/steadygpt|docs)/addons/(\w+)", path.resolve().as_posix())
     return bool(inside) and inside[1] in EVERY_ADDON and not seams.has_addon(inside[1])
 
 
@@ -66,15 +64,29 @@ def as_a_program(*arguments):
     return Result(ended.returncode, ended.stdout, ended.stderr).ok().out
 
 
+def commands_in(page):
+    """List the arguments of each of steadygpt's commands that a page shows."""
+    blocks = re.findall(r"```bash\n(.*?)```", page.read_text("utf-8"), re.S)
+    script = "".join(blocks).replace("\\\n", "")
+    lines = re.findall(r"^(?:steadygpt|python -m src.cli) (.*)", script, re.M)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+@pytest.mark.parametrize("page", sorted((ROOT / "docs").glob("*.md")), ids=lambda page: page.name)
+def test_the_pages_of_the_base_show_no_command_of_an_addon(page):
+    of_addons = {command for addon in SHIPPED.values() for command in addon.commands}
+    assert not {arguments[0] for arguments in commands_in(page)} & of_addons
+
+
 @pytest.mark.slow
 def test_the_readmes_commands_run(steady):
-    """Each as it is written, and only cut short."""
+    """Each as it is written, and only cut short. Some add-ons' first commands then use its runs."""
     Path("my.txt").write_text(STORY.read_text()[:20_000])
-    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
-    lines = re.findall(r"^(?:steadygpt|python -m src.cli) (.*)", "".join(blocks), re.M)
-    assert len(lines) >= 8
-    for line in lines:
-        arguments = shlex.split(line, comments=True)
+    commands = commands_in(ROOT / "README.md")
+    assert len(commands) >= 8
+    for name in filter(seams.has_addon, ("reports", "review", "export", "sweeps")):
+        commands.append(commands_in(ROOT / f"docs/addons/{name}.md")[0])
+    for arguments in commands:
         if "--budget" in arguments:
             arguments += ["--budget=1e9"]
         elif arguments[0] in ("fit", "sweep"):

@@ -252,10 +252,10 @@ def test_the_refusals_know_all_that_a_shipped_addon_brings(name):
 
 @pytest.mark.parametrize("name", ADDONS)
 def test_the_manual_says_what_each_addon_needs_and_uses(name):
-    page = (ROOT / "docs/extending.md").read_text("utf-8")
-    row = re.search(rf"^\| `{name}` \|.*\|(.*)\|(.*)\|$", page, re.M)
+    page = (ROOT / "README.md").read_text("utf-8")
+    row = re.search(rf"^\| \[`{name}`\]\(docs/addons/{name}.md\) \|.*\|(.*)\|(.*)\|$", page, re.M)
     if row:  # an add-on of the user's own has none
         addon = seams.working()[name]
         assert set(re.findall(r"\w+", row[1])) == set(addon.needs)
         assert set(re.findall(r"\w+", row[2])) == set(addon.uses)
-    assert row or name not in NEEDING
+    assert row or name not in SHIPPED
