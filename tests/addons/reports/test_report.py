@@ -202,6 +202,7 @@ def x_titles_of_loss_charts(project, *versions):
     return [chart["x_title"] for chart in charts if chart["y_title"].startswith("loss")]
 
 
+@pytest.mark.slow
 def test_the_loss_is_also_drawn_by_tokens_only_if_the_runs_steps_differ_in_size(project):
     for batch_size in (2, 2, 4):
         project.fit(f"--data.batch_size={batch_size}").ok()
