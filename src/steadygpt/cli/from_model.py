@@ -64,8 +64,7 @@ def _adopt_checkpoint(request: Request, checkpoint: Checkpoint) -> None:
         return  # the user's own kind of network, which our architecture settings do not describe
     tokenizer = request.saved_settings.get("data", {}).get("tokenizer")
     adopted = _settings_of(checkpoint, tokenizer or str(checkpoint.path))
-    # A checkpoint from a user's own Trainer stores no settings. If it has adapters, like LoRA's,
-    # their add-on works out the adapters' settings from the checkpoint.
+    # A checkpoint from a user's own Trainer stores no settings.
     if checkpoint.has_adapters and "settings" not in checkpoint.extras:
         for addon in seams.addons_with(AddsAdapters):
             for name, value in addon.settings_of(checkpoint).items():

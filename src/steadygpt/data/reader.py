@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 Spools = dict[int, dict[Part, Spool]]
 # By source and held-out part: how many rows of each training file the column `split` gives it.
 HeldOutRows = dict[tuple[int, Part], Counter[Path]]
+ExtraFiles = dict[tuple[int, Part], tuple[Path, ...]]  # to read for a part, besides its own
 
 
 @dataclass(frozen=True)
@@ -93,13 +94,12 @@ class Reader:
         another release's reader has an entry of its own.
         """
         # A fingerprint covers a file's content and suffix, but not the rest of its name. So add the
-        # set that each name implies (`test.txt`), and the names that the cached notices quote:
-        # `despite_names` are files that are trained on although their names contain "test".
+        # set that each name implies (`test.txt`), and the names that the cached notices quote.
         named_sets = []
         names_in_notes = []
         for division in divisions:
-            named_sets.append([division.named.get(file) for file in division.source.files])
-            names_in_notes.append([file.name for file in division.despite_names])
+            named_sets.append([division.held_out_files.get(file) for file in division.source.files])
+            names_in_notes.append([file.name for file in division.trained_despite_name])
         extractors = self._openings_for_key(contents, divisions, settings)
         key_settings = settings.for_cache_key()
         return cache.key(contents, key_settings, named_sets, names_in_notes, extractors, repr(self))
@@ -131,25 +131,29 @@ class Reader:
         # like a PDF reader, might then extract other text.
         if self.earlier_libraries:
             raise UserError("The libraries that read this run's text are no longer installed.")
-        spools, held_out_rows = _spool(texts, settings, scratch, known_rows={})
-        # A column `split` may hold out rows of the training files. That shows only after the
-        # held-out parts are written, so read everything again. Rows for a part that `data.val_path`
-        # or `data.test_path` gives are dropped, and need no second reading.
-        if any(part not in texts[number].stated for number, part in held_out_rows):
-            spools, held_out_rows = _spool(texts, settings, scratch, known_rows=held_out_rows)
+        spools, held_out_rows = _spool(texts, settings, scratch, extra_files={})
+        # A column `split` may hold out rows of the training files, which are read last. Then start
+        # over, and read those files for the held-out parts too.
+        files_with_held_out_rows = {
+            (number, part): tuple(rows_by_file.keys())
+            for (number, part), rows_by_file in held_out_rows.items()
+            if part not in texts[number].parts_from_settings  # `data.val_path` replaces val rows
+        }
+        if files_with_held_out_rows:
+            spools, _ = _spool(texts, settings, scratch, extra_files=files_with_held_out_rows)
 
         # Decide which text each part comes from. Drop from training the documents that a held-out
-        # file (`is_named`) has too. Then split the remaining held-out parts off the training text.
+        # file has too. Then split the remaining held-out parts off the training text.
         splits = arrange(_with_wholly_held_out(texts, spools), spools, SplitSource)
         with closing(sqlite3.connect(scratch / "keys.sqlite")) as database:
             database.execute("PRAGMA journal_mode = OFF")
-            if any(split.is_named for split in distinct(splits)):
+            if any(split.is_held_out for split in distinct(splits)):
                 from steadygpt.data.splitting.named_copies import remove_named_documents
 
                 remove_named_documents(distinct(splits), database)
             divide_text(distinct(splits), settings, database)
-        for (number, part), by_file in held_out_rows.items():
-            _note_rows(texts[number], splits[number]["train"], part, by_file.total())
+        for (number, part), rows_by_file in held_out_rows.items():
+            _note_rows(texts[number], splits[number]["train"], part, rows_by_file.total())
         copies.remove_held_out_passages(distinct(splits), has_tokens)
         return splits
 
@@ -194,15 +198,12 @@ def _is_readable(file: Path, settings: TextSettings) -> bool:
 
 
 def _spool(
-    texts: dict[int, Division], settings: TextSettings, scratch: Path, known_rows: HeldOutRows
+    texts: dict[int, Division], settings: TextSettings, scratch: Path, extra_files: ExtraFiles
 ) -> tuple[Spools, HeldOutRows]:
     """Read and clean each source's text, into a scratch file (a `Spool`) for each part.
 
-    Also return how many rows of each training file the column `split` holds out, by source number
-    and part. A second call gets these counts as `known_rows`, and then reads those files for the
-    held-out part too.
-
-    Held-out text is read first, so that of two duplicates the one in training is dropped.
+    Held-out text is read first, so that of two duplicates the one in training is dropped. Also
+    return the counts of the training files' rows that the column `split` holds out.
     """
     spools: Spools = {number: {} for number in texts}
     held_out_rows: HeldOutRows = {}
@@ -210,18 +211,16 @@ def _spool(
         training: Part = "train"
         for part in (*HELD_OUT, training):
             for number, division in texts.items():
-                files = division.files(part)
-                # Add the training files with rows for this part, unless a setting gives the part.
-                if part not in division.stated:
-                    files += tuple(known_rows.get((number, part), ()))
+                files = division.files(part) + extra_files.get((number, part), ())
                 source = replace(division.source, files=files)
                 selector = _RowSelector(division, part, settings)
                 path = scratch / f"{number}_{part}"
                 file_format = settings.format_of(number)
+                # This reads the files through the selector, which counts the rows that it skips.
                 spools[number][part] = Spool(source, settings, file_format, cleaner, path, selector)
                 if part == "train":
-                    for other_part, by_file in selector.other_rows.items():
-                        held_out_rows[number, other_part] = by_file
+                    for held_out_part, rows_by_file in selector.skipped_rows.items():
+                        held_out_rows[number, held_out_part] = rows_by_file
     return spools, held_out_rows
 
 
@@ -234,7 +233,7 @@ class _RowSelector:
         # A column `split` assigns rows to parts, unless it is the text or the user ignores it.
         text_and_ignored = [settings.text_field, *(settings.ignore_fields or ())]
         self.ignores_column = any(name.lower() == SPLIT_COLUMN for name in text_and_ignored)
-        self.other_rows: dict[Part, Counter[Path]] = defaultdict(Counter)
+        self.skipped_rows: dict[Part, Counter[Path]] = defaultdict(Counter)
 
     def __call__(self, file: Path, rows: Records, note: Note) -> Records:
         """Yield the file's rows that are in this part, by its name and the column `split`."""
@@ -247,21 +246,20 @@ class _RowSelector:
             if part == self.part:
                 yield place, row
             else:
-                self.other_rows[part][file] += 1
+                self.skipped_rows[part][file] += 1
 
 
 def _with_wholly_held_out(texts: dict[int, Division], spools: Spools) -> dict[int, Division]:
     """Let a source with only validation or test text be that set for the whole corpus.
 
-    If one source is all test rows, say, return the sources with "test" added to each `elsewhere`:
-    the sets that another source supplies. No test fraction is then split off any source.
+    If one source is all test rows, say, no test fraction is then split off any source.
     """
     given_parts: set[Part] = set()
     for by_part in spools.values():
         if not by_part["train"].documents:
             given_parts.update(part for part in HELD_OUT if by_part[part].documents)
     return {
-        number: replace(division, elsewhere=division.elsewhere | given_parts)
+        number: replace(division, given_parts=division.given_parts | given_parts)
         for number, division in texts.items()
     }
 
@@ -297,7 +295,7 @@ def arrange(
 
 def _note_rows(division: Division, training: SplitSource, part: Part, row_count: int) -> None:
     """Add a notice of what became of the rows that the column `split` marks as val or test."""
-    if part in division.stated:  # `data.val_path` or `data.test_path` gives that set instead
+    if part in division.parts_from_settings:
         outcome = left_out_for(part)
         training.spool.dropped[outcome] += row_count
     else:

@@ -13,8 +13,8 @@ class Command(NamedTuple):
     summary: str  # its line in `steadygpt --help`
     parses_itself: bool = False  # otherwise the function's signature is its arguments
     uses_lightning: bool = False
-    # For `completion`, if it parses itself: a function in `module` that returns its parsers, by
-    # each of its own subcommands or by "". Without one, it takes a run's settings.
+    # For shell completion of a command that parses itself: the function in `module` that returns
+    # {subcommand or "": parser}. With None, a run's settings are completed.
     parsers: str | None = None
 
 
@@ -30,7 +30,7 @@ class Addon:
     uses: tuple[str, ...] = ()
     """The add-ons that a part of it imports, after asking `has_addon` or `require_addon`."""
     commands: Mapping[str, Command] = {}
-    """By the word that is typed."""
+    """Its subcommands, by their names."""
     settings: Mapping[str, type] = {}
     """A frozen dataclass for each group. The fields of `model` and `data` join ours, and so do
     those of `reading`, which is the part of `data` that decides the tokens. Any other name is a new

@@ -65,10 +65,10 @@ class SeesEndedRun(Protocol):
 @runtime_checkable
 class AddsToRecord(Protocol):
     def as_recorded(self) -> dict[str, Any]:
-        """Return its entries of `run.json`."""
+        """Return the entries that the callback adds to `run.json`."""
 
 
 @runtime_checkable
 class GoesBack(Protocol):
     def go_back(self, trainer: "Trainer", blow_up: "Diverged") -> "Checkpoint":
-        """Return the checkpoint from which a diverged run trains again, or raise."""
+        """Choose the checkpoint from which a diverged run trains again. Raise to give up."""

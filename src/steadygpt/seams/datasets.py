@@ -15,12 +15,12 @@ DATASETS_URL = "hf://datasets/"
 class Dataset(Protocol):
     """One revision of a dataset. Opening it fetches none of its text.
 
-    `part` is the set that it is named for, as by `data.val_path`. It is None for `data.path`.
+    `part` is "val" in `data.val_path`, "test" in `data.test_path`, and None in `data.path`.
     """
 
     @property
     def revision(self) -> str:
-        """A word that names the dataset and its content, by which it can be opened again."""
+        """An id of the dataset and its content, which a run stores to resume on the same text."""
 
     def file_sizes(self, settings: "TextSettings", part: "Part | None") -> dict[str, int]:
         """Return the bytes of each file that could be read, by its name."""

@@ -50,7 +50,7 @@ class ExampleKind(Protocol):
         """Return the tokenizer, extended by any tokens and conventions that frame an example."""
 
     def framing_tokens(self, tokenizer: "Tokenizer") -> list[int]:
-        """Return the special tokens with which such a tokenizer frames an example."""
+        """List the special tokens that frame an example, which a base model may have to learn."""
 
     def encode(
         self, settings: "TextSettings", tokenizer: "Tokenizer", pieces: "Pieces", amount: "Amount"
@@ -73,7 +73,7 @@ class ExampleKind(Protocol):
         """Refuse a source that has no example which fits a window."""
 
     def refusal_of_module(self, card: "DataCard", module: object) -> "UserError":
-        """Return the error for preference pairs with a module for single chats, or the reverse."""
+        """Word the error for a module that takes pairs and gets single chats, or the reverse."""
 
     # Showing
 
@@ -87,15 +87,15 @@ class ExampleKind(Protocol):
 
     @property
     def score_formats(self) -> Mapping[str, str]:
-        """How the closing lines word its own metrics, by their names."""
+        """How the closing lines of `fit` word each of this kind's metrics, by its name."""
 
     def sample(
         self, model: "LanguageModel", prompt: str, max_new_tokens: int, **options: Any
     ) -> str:
-        """Return the prompt with what the model makes of it."""
+        """Return the prompt and the model's answer, as the sample that a run shows."""
 
     def note_cuts(self, corpus: "Corpus", sources: "list[SourceCard]", length: int) -> None:
-        """Record in each source's summary what is cut off by a context of `length` tokens."""
+        """Note on each card in `sources` the examples that a context of `length` tokens cuts."""
 
     def join_sides(self, sides: list[str]) -> str:
         """Join one example's texts for printing: two for a preference pair, and otherwise one."""
@@ -112,15 +112,15 @@ class Example(Protocol):
 
     @property
     def text(self) -> str:
-        """All that it says, which cleaning judges and a tokenizer learns from."""
+        """Its whole text, for cleaning to judge and for a tokenizer to learn from."""
 
     @property
     def reason_to_drop(self) -> str | None:
-        """Why nothing can be learned from it, if that is so."""
+        """Why nothing can be learned from it, or None if it is to be kept."""
 
     @property
     def held_out_by(self) -> str | None:
-        """What is hashed to choose its set, if that is not its text."""
+        """What is hashed in place of its text to choose its set, like a pair's prompt."""
 
 
 class Linker(Protocol):

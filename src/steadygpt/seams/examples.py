@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 
 Message = dict[str, Any]  # with a `role` and a `content`
 
-PAD = ~0  # fills a window up. It is the complement of the id 0, and so is not scored
+PAD = ~0  # fills a window up. Like any negative id, it is not scored
 MOST_FRAMING_TOKENS = 2  # that `ExampleKind.tokenizer_for` adds to a vocabulary
 
 
-# For an add-on to inherit. A run on plain text calls all but `example_kind`, so they load nothing.
+# For an add-on to inherit. Plain text calls these too, so only `example_kind` may import much.
 
 
 class BringsExamples(Protocol):
@@ -33,19 +33,19 @@ class BringsExamples(Protocol):
         """Say whether the user has asked for examples or for plain text. None if for neither."""
 
     def settings_for_examples(self, settings: "ReadingSettings") -> list[str]:
-        """Name the stated settings that have no effect without examples."""
+        """Name the stated settings that only examples use, so that plain text gets a notice."""
 
     def stated_conventions(
         self, settings: "DataSettings", inherited: "Conventions"
     ) -> "Conventions":
-        """Return the model's conventions, with any framing that the settings state instead."""
+        """Override the model's conventions by any settings like `data.chat_template`."""
 
 
 class AnswersMessages(Protocol):
     def encode_messages(
         self, tokenizer: "Tokenizer", messages: Sequence[Message], room: int
     ) -> "Prompt":
-        """Return the prompt that asks for the next answer, in `room` tokens if that can be."""
+        """Encode the prompt for the next answer, shortened to `room` tokens where possible."""
 
 
 def can_read_examples() -> bool:

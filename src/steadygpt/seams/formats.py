@@ -11,7 +11,7 @@ class MigratesFormats(Protocol):
     """Today's value, by a key and its old value."""
 
     def migrate_checkpoint(self, extras: Any, hyperparameters: dict[str, Any]) -> None:
-        """Bring a checkpoint of an older format up to date, in memory. It may be asked twice."""
+        """Bring a checkpoint of an older format up to date, in memory. It must be idempotent."""
 
     def migrate_record(self, record: dict[str, Any]) -> None:
         """Bring an older `run.json` up to date, in memory."""

@@ -30,14 +30,14 @@ class OpensModels(Protocol):
         """Open the tokenizer of a folder or a name, or return None if it knows no such one."""
 
     def short_names(self) -> Mapping[str, Meaning]:
-        """Return the add-on's model names that could also be a run's name, like `gpt2`."""
+        """List model names like `gpt2`, so that a run of the same name is refused as ambiguous."""
 
 
 class NotesBase(Protocol):
     """For an add-on that needs to know something of a fine-tune's base, which may be gone later."""
 
     def notes_on_base(self, base: "StoredModel") -> dict[str, Any]:
-        """Return what a fine-tune is to store of its base, in the checkpoint's `request`."""
+        """Return facts like the base's licence, which a checkpoint keeps under `request`."""
 
 
 class BuildsFamilies(Protocol):

@@ -1,7 +1,7 @@
 """The seam from a network to a network: an add-on changes one once it has been built.
 
-A layer that it adds weights to names them in the class attribute `adapter_weights`. The base then
-trains only those, and takes the network for the one that it was. See `model/adapter_layers.py`.
+A layer lists any added weights in its class attribute `adapter_weights`. Only those then train, and
+the network does not count as edited. See `model/adapter_layers.py`.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -22,7 +22,7 @@ Weights = Mapping[str, "Tensor"]
 
 class ChangesNetwork(Protocol):
     def change_network(self, network: "GPT | FamilyNetwork", settings: ModelSettings) -> None:
-        """Change it in place, if the settings ask for that. A GPT may be on the meta device."""
+        """Change the network in place, if the settings ask. A GPT may be on the meta device."""
 
 
 class AddsAdapters(Protocol):
@@ -32,16 +32,19 @@ class AddsAdapters(Protocol):
         """Refuse settings that cannot work, before the text is read."""
 
     def settings_from_text(self, settings: ModelSettings, text: "TextOnDisk") -> dict[str, Any]:
-        """Return values, worked out from the text, for the settings that the user left open."""
+        """Choose the open settings that depend on the text, like which new tokens must train."""
 
     def first_weights(self, gpt: "GPT") -> Iterator[tuple[str, "Tensor"]]:
-        """Yield each adapter weight's name and initial value, for a GPT on the meta device."""
+        """Yield each adapter weight's name and initial value, which a meta-device GPT lacks."""
 
     def describe(self, settings: ModelSettings) -> dict[str, Any]:
-        """Return the entries that a checkpoint of a network with adapters needs."""
+        """Return what a checkpoint must store to rebuild the adapters, like LoRA's rank."""
 
     def settings_of(self, checkpoint: "Checkpoint") -> dict[str, Any]:
-        """Return the `model.*` settings that a checkpoint's entries from `describe` stand for."""
+        """Recover the adapters' `model.*` settings from the entries that `describe` stored.
+
+        A checkpoint from a user's own Trainer stores no settings, and its network needs these.
+        """
 
     def without_frozen(
         self, weights: Weights, frozen_names: Collection[str], checkpoints: Path
@@ -53,4 +56,4 @@ class AddsAdapters(Protocol):
         """
 
     def merged(self, weights: Weights, checkpoint: "Checkpoint") -> dict[str, "Tensor"]:
-        """Return the weights of a plain network that computes what the checkpoint's does."""
+        """Fold the adapters into `weights`, so that a network without adapters can load them."""

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class HasEarlierReaders(Protocol):
-    """It is asked only about a checkpoint that names a `reader`. Today's runs name none."""
+    """For resuming an earlier release's run. Only such a checkpoint has the entry `reader`."""
 
     def earlier_readers(self, stored: "Extras") -> "list[Reader]":
         """Return the old files-to-tokens pipelines that a run may have used, to try in turn.

@@ -23,7 +23,7 @@ class TextCheck(Protocol):
         stride: int | None,
         context_length: int | None,
     ) -> Scores:
-        """Return more entries for the model's `scores` of this text."""
+        """Return entries to add to `scores`, like the share of the text that was trained on."""
 
     def note(self, scores: Scores) -> str:
         """Explain the entries that `measure` added to `scores`, or return "" for no remark."""

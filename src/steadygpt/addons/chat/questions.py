@@ -106,7 +106,7 @@ class Questions:
         for message in self._shared_messages():
             roots = sorted({self._root(key) for key in message.chat_keys})
             joined_size = sum(self._sizes[root] for root in roots)
-            if len(roots) == 1 or joined_size <= _most_joined_by(message, chat_count):
+            if len(roots) == 1 or joined_size <= _group_size_limit(message, chat_count):
                 self._merge(roots, joined_size)
                 continue
             unjoined_messages.append(message.key)
@@ -230,10 +230,11 @@ class Questions:
         return [chat_key for (chat_key,) in self._database.execute(query)]
 
 
-def _most_joined_by(message: _SharedMessage, chat_count: int) -> int:
-    """Return the size limit, in chats, for a group made by merging the chats with this message.
+def _group_size_limit(message: _SharedMessage, chat_count: int) -> int:
+    """Return the most chats that this shared message may join into one group.
 
-    A small dataset has a higher limit for a message that is usually its chat's last question.
+    A group is held out whole, so a large one would skew the split. But a shared last question is a
+    likely leak, and may join a few chats even in a set so small that the usual limit forbids it.
     """
     usual_limit = _largest_group(chat_count)
     if message.is_mostly_last:

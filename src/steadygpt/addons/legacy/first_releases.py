@@ -29,7 +29,7 @@ from steadygpt.data.reading.documents import FileFormat, Pieces, Records, Select
 from steadygpt.data.reading.pretokenized import is_tokens
 from steadygpt.data.reading.sources import Source, locate
 from steadygpt.data.settings import Format, Part, TextSettings
-from steadygpt.data.splitting.division import Division, NamedParts
+from steadygpt.data.splitting.division import Division, PartByFile
 from steadygpt.data.splitting.split_source import Splits
 from steadygpt.data.tokens.streaming import encode_stream
 from steadygpt.data.tokens.tokenizer import Tokenizer, Tokens
@@ -112,15 +112,15 @@ class FirstReleases(ThirdRelease):
             token_files = self._token_files(source, settings.format_of(number))
             is_of_val_path = number >= len(settings.paths)  # the sources of `data.path` come first
             val_files = [file for file in token_files if _VALIDATION.search(file.name)]
-            held_out_files: NamedParts = {}
+            held_out_files: PartByFile = {}
             if not is_of_val_path and len(val_files) < len(token_files):  # some are left to train
                 held_out_files = dict.fromkeys(val_files, "val")
             division = Division(
                 source,
                 held_out_files,
-                elsewhere=sets_given_by_user,  # no fraction of this source is split off for them
-                stated=sets_given_by_user,  # its files that are named for them go unused
-                only="val" if is_of_val_path else None,  # the whole source is that set
+                given_parts=sets_given_by_user,  # no fraction is split off for them
+                parts_from_settings=sets_given_by_user,  # its files for them go unused
+                only_part="val" if is_of_val_path else None,  # the whole source is that set
                 token_files=token_files,
             )
             divisions.append(division)

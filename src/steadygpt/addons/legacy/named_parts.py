@@ -14,7 +14,7 @@ from pathlib import Path
 
 from steadygpt.data.reading.sources import Source
 from steadygpt.data.settings import Part
-from steadygpt.data.splitting.division import Division, NamedParts
+from steadygpt.data.splitting.division import Division, PartByFile
 
 # The names that lead to a file, from its source's own: ("wiki", "test", "a.txt").
 Route = tuple[str, ...]
@@ -65,11 +65,11 @@ def divide(training: list[Source], validation: list[Source]) -> list[Division]:
     for source, held_out_files in sources_and_held_out:
         divisions.append(Division(source, held_out_files, parts_elsewhere, stated_parts))
     for source in validation:
-        divisions.append(Division(source, {}, parts_elsewhere, stated_parts, only="val"))
+        divisions.append(Division(source, {}, parts_elsewhere, stated_parts, only_part="val"))
     return divisions
 
 
-def named_parts(sources: list[Source]) -> list[NamedParts]:
+def named_parts(sources: list[Source]) -> list[PartByFile]:
     """Map the held-out files of each source to "val" or "test", going by their names.
 
     The sources' own names are compared too, as if they lay in one folder: `[train.txt, test.txt]`.
@@ -78,7 +78,7 @@ def named_parts(sources: list[Source]) -> list[NamedParts]:
     marked = _marked_routes(routes_by_source)  # the part of each file or folder named for one
 
     parts_in_use: set[Part] = set()
-    named_by_source: list[NamedParts] = []
+    named_by_source: list[PartByFile] = []
     for routes in routes_by_source:
         parts = {file: _part_of(route, marked) for file, route in routes.items()}
         parts_in_use.update(parts.values())

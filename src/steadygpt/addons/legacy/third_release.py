@@ -58,7 +58,9 @@ class ThirdRelease(Reader):
         del old_settings["exclude"]
         parts_of_files = []  # for each source and file: the held-out set by its name, or None
         for division in divisions:
-            parts_of_files.append([division.named.get(file) for file in division.source.files])
+            parts_of_files.append(
+                [division.held_out_files.get(file) for file in division.source.files]
+            )
         return cache.key(contents, old_settings, parts_of_files, _NAME_IN_KEYS)
 
     def inspect(

@@ -96,7 +96,7 @@ def _either_recites(model_recites: bool | None, base_recites: bool | None) -> bo
 def _training_set_of(model: StoredModel) -> str | None:
     """Return the hash of the tokens that a checkpoint was trained on.
 
-    It is None for any other model, and for a run with data of the user's own.
+    It is None for any other model, and for a run with the user's own DataModule.
     """
     card = model.extras.get("data") if isinstance(model, Checkpoint) else None
     return card["tokens_sha256"] if card else None

@@ -140,7 +140,7 @@ class TokenSource:
         parts_to_cut = division.parts_to_split(parts_with_files)
         val_fraction, test_fraction = settings.fractions(parts_to_cut)
         is_cut = (val_fraction or test_fraction) and token_counts["train"]
-        self.method = "cut" if is_cut else "none"  # how it was split, for the data summary
+        self.method = "cut" if is_cut else "none"  # how it was split, for the source's card
         self.ranges = _ranges(token_counts, val_fraction, test_fraction)
 
     def segments(self, part: Part, hashes: list[str]) -> list[Segment]:
@@ -166,14 +166,14 @@ class TokenSource:
         return segments
 
     def describe(self) -> tuple[SourceCard, list[str]]:
-        """Check and count every token. Return the source's summary, and each file's SHA-256."""
+        """Check and count every token. Return the source's card, and each file's SHA-256."""
         hashes = [cache.file_sha256(file) for file in self.files]
         card = SourceCard(
             self.source.name,
             len(self.files),
             self.method,
-            validation_only=self.division.only == "val",
-            test_only=self.division.only == "test",
+            validation_only=self.division.only_part == "val",
+            test_only=self.division.only_part == "test",
             skipped_files=self._skipped_files(),
             dropped_documents={},
             notes=list(self.notes),

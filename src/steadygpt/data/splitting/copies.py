@@ -50,7 +50,7 @@ def remove_held_out_passages(splits: list[SplitSource], has_other_training: bool
     """
     bytes_before = sum(split.sizes["train"] for split in splits)
     # Lines are compared only with files that the user has named as held out.
-    if any(split.is_named for split in splits):
+    if any(split.is_held_out for split in splits):
         from steadygpt.data.splitting.named_copies import remove_named_lines
 
         remove_named_lines([split for split in splits if not split.spool.has_examples])

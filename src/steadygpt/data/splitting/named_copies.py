@@ -29,12 +29,12 @@ _LINES_AT_ONCE = 1 << 14
 def remove_named_documents(splits: list[SplitSource], database: sqlite3.Connection) -> None:
     """Drop each training document that is also in the user's own validation or test files.
 
-    `is_named` marks those. The test files also lose each document that the validation files have.
+    The test files also lose each document that the validation files have.
     """
     database.execute("CREATE TABLE named (key BLOB PRIMARY KEY) WITHOUT ROWID")
-    validation = [split for split in splits if split.is_named and "val" in split.parts]
-    test = [split for split in splits if split.is_named and "test" in split.parts]
-    training = [split for split in splits if not split.is_named]
+    validation = [split for split in splits if split.is_held_out and "val" in split.parts]
+    test = [split for split in splits if split.is_held_out and "test" in split.parts]
+    training = [split for split in splits if not split.is_held_out]
 
     _remember_documents(validation, database)
     _drop_remembered(test, database)
@@ -76,23 +76,23 @@ def remove_named_lines(splits: list[SplitSource]) -> None:
     """
     blocks: list[_Lines] = []
     for split in splits:
-        if split.is_named:
+        if split.is_held_out:
             for part in HELD_OUT:
                 blocks += _line_blocks(split, part)
     if not blocks:
         return
     hashes = np.concatenate([block.hashes for block in blocks])
     spans = np.concatenate([block.spans for block in blocks])
-    held_out = HashSet(hashes)
+    distinct_hashes, hash_index_by_line = np.unique(hashes, return_inverse=True)
+    held_out = HashSet(distinct_hashes)  # they are sorted already, so they keep their indices
 
     # A line that training has very often is boilerplate, and no copy.
     counts = _count_in_training(held_out, splits)
-    is_copy = (counts > 0) & (counts <= MOST_COPIES)  # for each of `held_out.hashes`
+    is_copy = (counts > 0) & (counts <= MOST_COPIES)  # for each distinct hash
 
     # Any two texts share some lines. Only a large share shows that one was drawn from the other.
     line_bytes = spans[:, 1] - spans[:, 0]
-    _, indices_in_set = held_out.find(hashes)  # for each held-out line, its index in `is_copy`
-    copied_bytes = line_bytes[is_copy[indices_in_set]].sum()
+    copied_bytes = line_bytes[is_copy[hash_index_by_line]].sum()
     if copied_bytes > LINES_BY_CHANCE * line_bytes.sum():
         for split in splits:
             cut_out_of_training(split, _copied_lines(split, held_out, is_copy), "lines")

@@ -45,15 +45,15 @@ def overlap(corpus: Corpus, part: Part, passage_bytes: int = PASSAGE_BYTES) -> f
         return 0.0
 
     # Look every training passage up among the samples, and flag the samples that are found.
-    held_out = HashSet(samples)
-    is_in_training = np.zeros(len(samples), bool)  # for each of `held_out.hashes`
+    distinct_samples, times_sampled = np.unique(samples, return_counts=True)
+    held_out = HashSet(distinct_samples)  # they are sorted already, so they keep their indices
+    is_in_training = np.zeros(len(distinct_samples), bool)
     for block in _blocks(corpus, "train", margin=passage_tokens):
         passages = block.hashes.of_length(passage_tokens)
         for hashes in (passages, _short_documents(block, passage_tokens)):
-            _, found_indices = held_out.find(hashes)
-            is_in_training[found_indices] = True
-    _, flag_of_each_sample = held_out.find(samples)  # equal samples share one flag
-    return float(is_in_training[flag_of_each_sample].mean())
+            _, sample_indices = held_out.find(hashes)
+            is_in_training[sample_indices] = True
+    return float(times_sampled[is_in_training].sum() / len(samples))
 
 
 def _short_documents(block: _Block, passage_tokens: int) -> Hashes:

@@ -63,14 +63,14 @@ def divide_text(
     """
     # Text that the user has named as held out goes to its part whole.
     for split in splits:
-        if split.is_named:
+        if split.is_held_out:
             (part,) = split.parts
             with split.writing() as add:
                 for document in split.spool.index():
                     add(part, [(document.start, document.end)])
 
     # Each other source gets a rule, which assigns text to parts by offset or by whole documents.
-    to_divide = [split for split in splits if not split.is_named]
+    to_divide = [split for split in splits if not split.is_held_out]
     held_out_parts: set[Part] = set()
     for split in to_divide:
         held_out_parts.update(split.held_out_shares(settings))

@@ -45,7 +45,7 @@ def _part_of_row(
         return file_part
     if cell_part == file_part:
         return file_part
-    if division.only:  # the user has stated the set, by `data.val_path` or `data.test_path`
+    if division.only_part:  # the source is `data.val_path` or `data.test_path`
         note(f"it is all the {SET_NAMES[file_part]} set, whatever its {SPLIT_COLUMN!r} says")
         return file_part
     if file_part != "train":

@@ -33,7 +33,7 @@ class SplitSource:
         self.counts: dict[Part, int] = {}  # of documents
 
     @property
-    def is_named(self) -> bool:
+    def is_held_out(self) -> bool:
         """Whether the user has named all this text as held out."""
         return "train" not in self.parts
 

@@ -66,7 +66,7 @@ def validation_shape(trainer: Trainer) -> tuple[int, int] | None:
     """Return the (batch, time) of the validation batches, or None where it may vary.
 
     Compiled validation and cuDNN's attention pay only if all batches have the same shape. Examples
-    like chats differ in length, and the shapes of the user's own data are unknown.
+    like chats differ in length, and the shapes from the user's own DataModule are unknown.
     """
     text = text_of(trainer)
     if not text or text.card.has_examples:

@@ -282,7 +282,7 @@ def _flops_to_speed_up(module: Any) -> float:
     """
     state = state_of(module.trainer)
     text = text_of(module.trainer)
-    # Batches of the user's own data, or of examples like chats, may vary in shape and so recompile.
+    # Batches of a user's DataModule, or of examples like chats, may vary in shape and so recompile.
     if not text or text.card.has_examples:
         return 0.0
     if not state.planned:  # the run's length is unknown

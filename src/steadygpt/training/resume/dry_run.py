@@ -21,7 +21,7 @@ def takes_blank_batch(trainer: Trainer) -> bool:
     """
     if overrides(trainer.lightning_module, "training_step"):
         return False
-    if not text_of(trainer):  # with data of the user's own, there are no text batches to change
+    if not text_of(trainer):  # the user's own DataModule has no text batches to change
         return True
     stream = state_of(trainer).stream
     return bool(stream and stream.gives_our_windows)

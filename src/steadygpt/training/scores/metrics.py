@@ -99,7 +99,7 @@ class TextScores(MetricCollection):
     def add(self, nats: Tensor, tokens: Tensor, byte_count: float | None) -> None:
         """Add a batch's summed cross-entropy, with the tokens and bytes that it has scored.
 
-        `byte_count` is None for data of the user's own, which then gets no bits per byte.
+        `byte_count` is None for the user's own DataModule, which then gets no bits per byte.
         """
         summed = float(nats)
         token_count = float(tokens)
@@ -154,7 +154,7 @@ def held_out_loader(trainer: Trainer) -> Any:
 
 
 def scored_bytes(module: LightningModule, targets: Tensor) -> float | None:
-    """Count the bytes of text that held-out targets stand for. None for data of the user's own."""
+    """Count the bytes of text that held-out targets stand for. None for a user's DataModule."""
     trainer = trainer_of(module)
     if trainer is None:
         return None
