@@ -11,6 +11,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from steadygpt.errors import UserError
+from steadygpt.model.kernels.cpu import HAS_QUICK_BF16_PRODUCTS
 from steadygpt.model.size import flops_per_token
 from steadygpt.support.devices import (
     CPU,
@@ -23,7 +24,9 @@ from steadygpt.support.devices import (
 )
 from steadygpt.support.display import counted
 
-BF16_CPU_WIDTH = 112  # in a narrower network, casting costs about what the products gain
+# In a narrower network, casting costs about what the products gain. That width is lower where
+# attention too is quicker in bf16.
+BF16_CPU_WIDTH = 64 if HAS_QUICK_BF16_PRODUCTS else 112
 
 log = logging.getLogger(__name__)
 
