@@ -22,6 +22,8 @@ from steadygpt.training.devices.hardware import compute_dtype
 from steadygpt.training.resume.seeding import keeping_random_state
 
 SHARE_OF_MEMORY = 0.6  # that the estimate may fill
+LOOP_SECONDS = 0.002  # that a run spends on each batch, in its loader, its hooks and its logs
+CPU_COMPILING_GAIN = 1.1
 
 
 class _Compiling(NamedTuple):
@@ -29,7 +31,7 @@ class _Compiling(NamedTuple):
     repaid_from_seconds: float  # the shortest budget that gains by it
 
 
-_COMPILING = {"cpu": _Compiling(25, 400), "cuda": _Compiling(60, 300)}
+_COMPILING = {"cpu": _Compiling(14, 170), "cuda": _Compiling(60, 300)}
 _NEVER_REPAID = _Compiling(0, math.inf)
 
 
@@ -129,4 +131,7 @@ def time_a_step(recipe: Recipe, shape: Shape, machine: Machine, seconds: float) 
     with keeping_random_state(machine.device):  # so the run starts as one without a budget would
         module = GPTModule(**settings)
         timing = time_step(module, machine.device, precision, batch_size, micro_batches, seconds)
-    return timing.median
+    if not machine.is_cpu:  # a GPU computes while the host runs the loop
+        return timing.median
+    gain = CPU_COMPILING_GAIN if recipe["model.compile"] is True else 1  # the timing is uncompiled
+    return timing.median / gain + micro_batches * LOOP_SECONDS

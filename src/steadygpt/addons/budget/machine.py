@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from steadygpt.addons.review.plan_file import read_value
+from steadygpt.model.kernels.products import multiply
 from steadygpt.support import gpus
 from steadygpt.support.devices import device_name, memory_bytes, wait_for
 from steadygpt.support.measuring import measure
@@ -76,7 +77,7 @@ class Machine:
         matrix = torch.ones(size, size, device=device, dtype=compute_dtype(self.precision(width)))
         # Time the product repeatedly. `wait_for` lets the device finish before the clock is read.
         timing = measure(
-            partial(torch.mm, matrix, matrix), partial(wait_for, device), TIMED_PRODUCTS
+            partial(multiply, matrix, matrix), partial(wait_for, device), TIMED_PRODUCTS
         )
         flops_per_product = 2 * size**3
         quick_seconds = timing.low  # the lower quartile, as the first products may wake idle cores

@@ -25,7 +25,19 @@ from steadygpt.training.devices.hardware import BF16_CPU_WIDTH
 
 ENDING_SECONDS = 1.0  # the summary and Python's exit
 LONGEST_TIMED_BATCH_SECONDS = 1.0  # with an update. Timing takes about ten of them
-WIDE_FROM_FLOPS = 2.5e12  # in fp32. With bf16's gain, the rules then give BF16_CPU_WIDTH or more
+# A timed speed that is off by more than this factor calls for another network, which is timed too.
+RESIZED_FROM_FACTOR = 1.25
+# The settings that decide how long a step takes.
+_KEYS_OF_A_STEP = (
+    "model.emb_dim",
+    "model.n_layers",
+    "model.n_heads",
+    "model.sampled_softmax",
+    "model.dropout",
+    "model.lora_rank",
+    "data.context_length",
+    "data.global_batch_size",
+)
 _KEYS_FIXING_THE_LENGTH = ("trainer.max_steps", "trainer.max_epochs", "model.decay_steps")
 
 
@@ -77,7 +89,9 @@ class Planner:
         seconds_left = math.inf
         if budget_seconds:
             self._refuse_if_used_up(budget_seconds)
-            self.flops_per_second = self._expected_speed(budget_seconds)
+            # The width selects the precision. From scratch it is still open, so take the quickest.
+            width = self.base.emb_dim if self.base else BF16_CPU_WIDTH
+            self.flops_per_second = self.machine.flops_per_second(width)
             seconds_left = self._flops_left() / self.flops_per_second
         text = measure_text(
             recipe, seconds_left, self._flops_left(), make_data, self.machine, self.base
@@ -111,21 +125,6 @@ class Planner:
                 "Raise it."
             )
 
-    def _expected_speed(self, budget_seconds: float) -> float:
-        """Estimate the FLOPs a second, before there is a network to time.
-
-        The speed depends on the precision, the precision on the width, and the width on the speed.
-        To break the circle, a narrow network's speed decides whether the budget affords a wide one.
-        """
-        if self.base:
-            return self.machine.flops_per_second(self.base.emb_dim)
-        # The width only selects the precision, and 0 stands for any narrow network.
-        narrow_speed = self.machine.flops_per_second(width=0)
-        affords_wide_network = narrow_speed * budget_seconds > WIDE_FROM_FLOPS
-        if affords_wide_network:
-            return self.machine.flops_per_second(BF16_CPU_WIDTH)
-        return narrow_speed
-
     def _flops_left(self, overhead_seconds: float = 0.0) -> float:
         """Return the FLOPs that are left for training, after the time so far and this overhead.
 
@@ -142,9 +141,10 @@ class Planner:
         return self.flops_per_second * max(budget_seconds / 20, seconds_left)
 
     def _choose_for(self, text: MeasuredText) -> _Draft:
-        """Choose the settings for the estimated speed, and again if a real step can be timed.
+        """Choose the settings for the expected speed, and then for that of a timed step.
 
-        A draft is one pass over the sizing rules. Each starts over from the data settings alone.
+        The network that runs is always one that has been timed, since another width, or the
+        precision that comes with it, may have another speed.
         """
         recipe = self.recipe
         chosen_for_text = recipe.chosen
@@ -154,7 +154,7 @@ class Planner:
             """Draft a run, and then another one with the first one's overhead set aside.
 
             The overhead depends on the network, which depends on the FLOPs that the overhead
-            leaves.
+            leaves. Each draft starts over from the data settings alone.
             """
             overhead_seconds = 0.0
             for _ in range(2):
@@ -165,11 +165,24 @@ class Planner:
             return draft
 
         draft = draft_twice()
-        measured_speed = self._measured_speed(draft.shape)
-        if not measured_speed:  # no step was timed, so the expected speed stands
+        speed = self._measured_speed(draft.shape)
+        if not speed:  # no step was timed, so the expected speed stands
             return draft
-        self.flops_per_second = measured_speed
+        error_factor = max(speed / self.flops_per_second, self.flops_per_second / speed)
+        if error_factor > RESIZED_FROM_FACTOR:
+            timed_step = self._step_settings()
+            self.flops_per_second = speed
+            draft = draft_twice()
+            if self._step_settings() != timed_step:
+                speed = self._measured_speed(draft.shape) or speed
+        # Keep the step as it was timed, and fit the length and the rest to its speed.
+        recipe.kept = self._step_settings()
+        self.flops_per_second = speed
         return draft_twice()
+
+    def _step_settings(self) -> dict[str, Any]:
+        """Return the settings of the current draft that decide how long a step takes."""
+        return {key: self.recipe[key] for key in _KEYS_OF_A_STEP}
 
     def _draft(self, text: MeasuredText, flops: float) -> _Draft:
         """Put all settings for `flops` of training into the recipe, and estimate the overhead."""

@@ -96,6 +96,7 @@ class Recipe:
     stated: dict[str, Any]
     chosen: dict[str, Any] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)  # for the choices that are printed
+    kept: dict[str, Any] = field(default_factory=dict)  # earlier choices, which overrule the rules
     remarks: list[str] = field(default_factory=list)
     was_cached: bool = True  # the text's tokens, before the planner measured it
     # Whether our own GPT trains from scratch on a CPU, and the budget is a time. A large vocabulary
@@ -113,7 +114,7 @@ class Recipe:
         if key in self.chosen:  # an earlier rule has set it, and the first choice holds
             return self[key]
         if key not in self.stated:
-            self.chosen[key] = value
+            self.chosen[key] = self.kept.get(key, value)
         if reason:
             self.reasons[key] = "as stated" if key in self.stated else reason
         return self[key]
