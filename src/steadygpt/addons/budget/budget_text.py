@@ -21,7 +21,8 @@ from steadygpt.model.architecture import Architecture
 from steadygpt.support import display
 from steadygpt.training.text.on_disk import TextOnDisk
 
-TOKENIZED_BYTES = 1e6  # in a second, by each core. Learning a vocabulary takes as long again
+TOKENIZED_BYTES = 2e6  # in a second, by each core, with another model's tokenizer
+OWN_BPE_BYTES = 15e6  # in a second, with a BPE that the run learns, on any number of cores
 TOKENIZING_SHARE = 0.15  # of the time that is left
 # What is assumed of a text that is not at hand.
 _ASSUMED_BYTES_PER_TOKEN = 4
@@ -121,7 +122,8 @@ def _choose_preparation(
     training = sizes[: len(data.reading.paths)]  # the held-out sources come after these
     training_bytes = [size.text_bytes for size in training]
     has_text = any(size.holds_text for size in training)
-    tokenized_per_second = TOKENIZED_BYTES * machine.cores
+    is_bpe = data.tokenizer_name == "bpe"
+    tokenized_per_second = OWN_BPE_BYTES if is_bpe else TOKENIZED_BYTES * machine.cores
     preparing_seconds = TOKENIZING_SHARE * seconds
     tokenizing_seconds = preparing_seconds / 2  # the other half goes to learning the vocabulary
     affordable_bytes = tokenizing_seconds * tokenized_per_second
@@ -132,7 +134,7 @@ def _choose_preparation(
         recipe,
         flops,
         sum(training_bytes),
-        is_bpe=data.tokenizer_name == "bpe",
+        is_bpe=is_bpe,
         weights=likely_weights if has_text else None,  # None: never cut pre-tokenized files
         sizes=training_bytes,
         affordable=max(affordable_bytes, rules.VALIDATION_BYTES),

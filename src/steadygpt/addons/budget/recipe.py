@@ -449,7 +449,7 @@ def _choose_windows(recipe: Recipe, tokens: float, text_tokens: int, processes: 
         if windows_per_process >= 32 and not stated_steps:
             windows_per_process = power_of_two(windows_per_process)
         windows = processes * windows_per_process
-        why = f"{windows * context:,} tokens a step, since longer runs gain from larger steps"
+        why = "longer runs gain from larger steps"
     recipe.choose("data.global_batch_size", windows * recipe.accumulation, why)
 
 
