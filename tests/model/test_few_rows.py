@@ -56,10 +56,11 @@ def checked_half_products(model):
     hook = model.network.head.register_forward_hook(lambda _, __, output: logits.append(output))
     operator = torch.ops.quantized.linear_dynamic_fp16
     with mock.patch.object(operator, "default", wraps=operator.default) as half_product:
-        model.generate("abc", 1)
+        model.generate("abc", 2, temperature=0)
     hook.remove()
-    exact = copy.deepcopy(model.network).double().eval()(torch.tensor([list(b"abc")]))[:, -1]
-    assert (logits[-1] - exact).norm() < 3e-6 * exact.norm()
+    tokens = torch.tensor([[*b"abc", int(logits[0].argmax())]])
+    exact = copy.deepcopy(model.network).double().eval()(tokens)[:, -1]
+    assert (logits[1] - exact).norm() < 3e-6 * exact.norm()
     return half_product.call_count
 
 
@@ -77,7 +78,7 @@ def test_weights_from_bf16_are_read_in_16_bits_with_the_exactness_of_fp32(from_b
     ],
 )
 def test_an_edited_weight_is_not_read_from_its_old_copy(from_bf16, edit, half_products):
-    from_bf16.generate("abc", 1)
+    from_bf16.generate("abc", 2, temperature=0)
     weight = from_bf16.network.blocks[0].mlp.output.weight.data
     edit(weight)
     before = weight.clone()
@@ -93,7 +94,7 @@ def test_no_copies_are_made_while_training_or_where_memory_is_short(from_bf16, m
 
 def test_a_network_can_be_trained_while_its_text_is_half_written(from_bf16):
     pieces = from_bf16.stream("abc", 12, temperature=0)
-    next(pieces)
+    next(pieces), next(pieces)
     tokens = torch.tensor([list(b"abc")])
     from_bf16.network.loss(tokens, tokens).backward()
     assert all(weight.grad.any() for weight in from_bf16.network.parameters())

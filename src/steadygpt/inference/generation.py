@@ -121,21 +121,25 @@ def continue_tokens(
     # `generator.seed()` picks a random seed, and torch takes none of more than 64 bits.
     generator.manual_seed(generator.seed() if seed is None else seed % 2**64)
     predictor = _Predictor(network, context_length, use_cache)
-    half_copies = few_rows.half_copies(_linear_weights(network)) if is_for_inference else {}
+    half_copies: few_rows.HalfCopies | None = None
     # Inference mode is quicker, but a tensor that a network keeps from it cannot be trained with.
-    quick_mode = torch.inference_mode if is_for_inference else nullcontext
+    keeps_no_tensors = is_for_inference and isinstance(network, GPT)
+    quick_mode = torch.inference_mode if keeps_no_tensors else nullcontext
     prompts = torch.atleast_2d(torch.tensor(prompt))
     # The window is what the network reads: the latest tokens, up to its context length.
     window = _shortened(prompts, context_length, len(opening)).repeat(samples, 1)  # (batch, time)
     while True:
         # Enter these for each token, since the caller's code runs between two tokens.
-        with few_rows.reading_from(half_copies), quick_mode():
+        with few_rows.reading_from(half_copies or {}), quick_mode():
             logits = predictor.next_logits(window)[:, :vocab_size].float().cpu()
         if first_tokens:
             logits = _only_allowing(logits, first_tokens)
             first_tokens = ()
         tokens = sampling.choose(logits, window, generator)
         yield tokens.flatten().tolist()
+        if is_for_inference and half_copies is None:
+            # Not before the first pass, in which a network like RWKV rescales its own weights.
+            half_copies = few_rows.half_copies(_linear_weights(network))
         window = torch.cat([window, tokens], dim=1)
         if window.size(1) > context_length:
             # Dropping old tokens voids the cache, so drop many at once and not one at each step.

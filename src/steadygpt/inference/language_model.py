@@ -48,8 +48,8 @@ class LanguageModel:
     tokenizer: Tokenizer
     context_length: int
     start_token: int  # what an empty prompt stands for
-    # Whether it is the built-in GPT, loaded from files and so not in the middle of training. Such a
-    # network generates in inference mode, and may spend memory on copies of its weights in 16 bits.
+    # Whether it is a built-in network that was loaded from files, and so is not in the middle of
+    # training. Generation may then spend memory on copies of its weights in 16 bits.
     is_for_inference: bool = False
 
     def generate(self, prompt: str = "", max_new_tokens: int = 200, **options: Any) -> str:

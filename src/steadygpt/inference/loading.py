@@ -85,7 +85,7 @@ def build(
         stored.tokenizer,
         context_length,
         stored.start_token,
-        is_for_inference=not (own_network or stored.family),
+        is_for_inference=not own_network,
     )
 
 

@@ -16,6 +16,7 @@ from steadygpt.errors import UserError, require_at_least
 from steadygpt.model.protocol import summed_loss
 
 TOKENS_PER_BATCH = 2048
+CPU_TOKENS_PER_BATCH = 1024  # larger activations would each get fresh memory, which is slow
 _LARGEST_EXPONENT = 700  # beyond that, e to its power overflows a float
 
 
@@ -83,7 +84,8 @@ def summed_nats(
     `opening` is what the model expects at the start of any text, like a BOS token. It may be empty.
     """
     device = next(network.parameters()).device
-    batch_size = max(1, TOKENS_PER_BATCH // context_length)
+    tokens_per_batch = CPU_TOKENS_PER_BATCH if device.type == "cpu" else TOKENS_PER_BATCH
+    batch_size = max(1, tokens_per_batch // context_length)
     total_nats = 0.0
     total_tokens = 0
     for batch in _batches(_windows(blocks, context_length, stride), batch_size):

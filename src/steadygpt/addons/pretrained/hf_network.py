@@ -23,6 +23,7 @@ from steadygpt.addons.pretrained import hf_models
 from steadygpt.errors import UserError
 from steadygpt.model.architecture import rows_of_logits
 from steadygpt.model.family import Family, FamilyNetwork
+from steadygpt.model.kernels import Linear
 from steadygpt.model.kernels.head_loss import head_loss
 from steadygpt.model.probe import evaluating
 from steadygpt.model.protocol import before_padding, list_parts
@@ -58,7 +59,7 @@ class Head:
     def loss(self, features: Tensor, targets: Tensor) -> Tensor:
         """Sum the cross-entropy of features (n, width), without holding all the logits at once."""
         # The fused `head_loss` reads only the weight, so it would miss a bias, a soft cap or LoRA.
-        is_plain = type(self.layer) is nn.Linear and self.layer.bias is None and self.cap is None
+        is_plain = type(self.layer) is Linear and self.layer.bias is None and self.cap is None
         if is_plain:
             return head_loss(features * self.scale, self.weight, targets)
         # On a CPU, drop the ignored targets. On a GPU, a boolean index would force a slow sync.
@@ -99,6 +100,9 @@ class TransformersNetwork(FamilyNetwork):
         self.shape = family  # the config and the main sizes
         self.seed = int(torch.randint(2**62, (), device="cpu"))  # to initialize LoRA's weights
         self.model = hf_models.blank_model(family)
+        for layer in self.model.modules():
+            if type(layer) is nn.Linear:  # a subclass would lose its own `forward`
+                layer.__class__ = Linear  # the same layer, with quicker products on a CPU
         text_config = self.model.config.get_text_config()
         if text_config is not self.model.config:  # it is multimodal
             # Text never reaches the parts for images and sound, so they are frozen.

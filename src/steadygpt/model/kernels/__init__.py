@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from steadygpt.errors import require_at_least
-from steadygpt.model.kernels import cpu, few_rows, gpu, products, scoring_attention
+from steadygpt.model.kernels import cpu, few_rows, gpu, products, scoring
 
 FEW_NUMBERS = 2**13  # so few take less time to normalize than an autograd Function takes to call
 
@@ -62,6 +62,8 @@ class Head(Linear):
         is_training_pass = self.training and torch.is_grad_enabled()
         if self.estimated_loss and is_training_pass:  # validation always gets the exact loss
             return self.estimated_loss(features, self.weight, targets)
+        if scoring.suits_head_loss(features, self.weight):
+            return scoring.head_loss(features, self.weight, targets)
         cast = self._cast_for_training()
         return head_loss(features, self.weight, targets, cast_weight=cast, one_pass=self.one_pass)
 
@@ -144,8 +146,8 @@ def causal_attention(
     is_whole_sequence = q.size(2) == k.size(2) and window is None
     if is_whole_sequence and cpu.prefers_products(q, dropout_rate):
         return cpu.attention_by_products(q, k, v, dropout_rate)
-    if is_whole_sequence and not dropout_rate and scoring_attention.suits(q, k):
-        return scoring_attention.causal_attention(q, k, v)
+    if is_whole_sequence and not dropout_rate and scoring.suits_attention(q, k):
+        return scoring.causal_attention(q, k, v)
     if q.is_cpu and torch.is_autocast_enabled("cpu"):
         # On a CPU, the fused attention's backward pass is twice as quick in fp32 as in 16 bits.
         with torch.autocast("cpu", enabled=False):
