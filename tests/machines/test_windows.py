@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from steadygpt.cli import dispatch, from_python
+from steadygpt.cli import from_python
 from steadygpt.support import files as atomic
 from tests.helpers import TUNED, during_step
 
@@ -81,6 +81,6 @@ def test_a_save_waits_for_another_program_to_let_go_of_the_file(project, monkeyp
     ],
 )
 def test_run_reads_a_path_as_the_systems_shell_would(system, typed, path):
-    with mock.patch.object(dispatch, "execute") as execute, mock.patch("os.name", system):
+    with mock.patch.object(from_python, "execute") as execute, mock.patch("os.name", system):
         from_python.run(f"fit --data.path {typed} --sample.prompt 'The old'")
     assert execute.call_args.args[0] == ["fit", "--data.path", path, "--sample.prompt", "The old"]

@@ -11,7 +11,7 @@ from tests.helpers import random_network
 @pytest.mark.parametrize(("kv_heads", "length"), [(6, 768), (2, 513), (1, 300)])
 @torch.no_grad()
 def test_it_gives_what_torchs_attention_does(kv_heads, length, monkeypatch):
-    monkeypatch.setattr(products, "_is_onednn_quicker", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(products, "IS_AMD_WITH_AVX512", torch.backends.mkldnn.is_available())
     torch.manual_seed(0)
     qkv = torch.randn(2, length, 6 + 2 * kv_heads, 64).transpose(1, 2)
     q, k, v = qkv.split([6, kv_heads, kv_heads], dim=1)
@@ -22,7 +22,7 @@ def test_it_gives_what_torchs_attention_does(kv_heads, length, monkeypatch):
 
 
 def test_a_long_text_has_the_same_loss_with_and_without_gradients(monkeypatch):
-    monkeypatch.setattr(products, "_is_onednn_quicker", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(products, "IS_AMD_WITH_AVX512", torch.backends.mkldnn.is_available())
     network = random_network("llama", context_length=800)
     tokens = torch.randint(50, (1, 801))
     trained_on = network.loss(tokens[:, :-1], tokens[:, 1:])
@@ -35,7 +35,7 @@ def test_a_long_text_has_the_same_loss_with_and_without_gradients(monkeypatch):
 @pytest.mark.parametrize("logit_size", [1, 100])
 @torch.no_grad()
 def test_the_loss_by_tiles_is_torchs_cross_entropy(scored_rows, logit_size, monkeypatch):
-    monkeypatch.setattr(products, "_is_onednn_quicker", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(products, "IS_AMD_WITH_AVX512", torch.backends.mkldnn.is_available())
     monkeypatch.setattr(scoring, "LARGE_VOCABULARY", 2000)
     torch.manual_seed(0)
     head = kernels.Head(16, 2100, bias=False)
