@@ -53,7 +53,7 @@ class Hiding(NamedTuple):
         return Hiding(is_undisplayed or self.is_undisplayed, is_invisible)
 
 
-class Element(cssselect2.ElementWrapper):
+class Element(cssselect2.ElementWrapper):  # type: ignore[misc]
     """An element to match. cssselect2's own finds relatives by recursion, and fails at 1,000."""
 
     @property
