@@ -35,7 +35,7 @@ def test_shards_are_read_in_place_and_end_to_end(own_cache, ids, kind):
     corpus = corpus_of("in/*.bin", test_fraction=0.05)
     parts = [corpus.tokens(part).tolist() for part in ("train", "val", "test")]
     assert parts == [ids[:1700], ids[1700:1900], ids[1900:]]
-    assert corpus.held["train"].read([690, 3], 20).tolist() == [ids[690:710], ids[3:23]]
+    assert corpus.token_chains["train"].read([690, 3], 20).tolist() == [ids[690:710], ids[3:23]]
     assert corpus.card.parts["train"].bytes == 1700
     assert not any(file.stat().st_size for file in own_cache.rglob("*.bin"))
     assert corpus_of("in/*.bin", test_fraction=0.05).from_cache

@@ -158,7 +158,7 @@ def test_the_checks_leave_no_trace(cudnn):
     before = state()
     with mock.patch.object(fast_trial, "validation_shape", return_value=(2, 8)):
         assert fast_trial.proved_paths(module, compiled=False).cudnn_attention
-    network_checks._try_network(module.trainer, module)
+    network_checks._check_causality(module.trainer, module)
     assert_close(state(), before, atol=0, rtol=0)
 
 

@@ -38,7 +38,7 @@ def main() -> None:
         stopwatch.start(time.process_time())
     _let_streams_take_any_text()
     if command == "fit":
-        terminal.lose_output_for_good()  # ignore failed prints, as to a closed terminal
+        terminal.ignore_failed_prints()  # as to a closed terminal
         # If Python was started with other arguments, then another program has called `main`, and
         # that program's exit must not be cut short.
         is_own_process = sys.orig_argv[-len(arguments) :] == arguments

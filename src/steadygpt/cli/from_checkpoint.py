@@ -105,8 +105,7 @@ def saved_config(request: Request, checkpoint: Checkpoint) -> Namespace:
     keys_of_user_classes = [  # `STOCK_KEYS` are those of the built-in classes
         key for key in parser_keys if key.startswith(("model.", "data.")) and key not in STOCK_KEYS
     ]
-    # A checkpoint is untrusted, so a saved value that names code to import is left out. If that
-    # setting is needed and `left_at_default`, this raises: the user must give it again.
+    # A checkpoint is untrusted, so the user must give again any setting that names code to import.
     saved = restorable_settings(
         checkpoint, parser_keys, keys_of_user_classes, left_at_default, training=is_fit
     )
@@ -120,22 +119,20 @@ def saved_config(request: Request, checkpoint: Checkpoint) -> Namespace:
     return request.parser.parse_object(settings)
 
 
-def changes_since(request: Request, checkpoint: Checkpoint, stored: dict[str, Any]) -> list[Change]:
-    """List how the settings differ from the checkpoint's, and refuse what the run cannot take.
-
-    `stored` has the settings that this launch will store. A new `model.decay_steps` also clears the
-    old `model.decay_changes`, both there and in the request's config.
-    """
-    saved = request.saved_settings
-    old_model = saved.get("model", {})
+def clear_stale_decay_changes(request: Request, stored: dict[str, Any]) -> None:
+    """Forget how `--budget` has moved the end of the decay, if the user now sets a new end."""
+    old_model = request.saved_settings.get("model", {})
     new_model = stored["model"]
-    # `decay_changes` records how `--budget` has moved the end of the learning rate's decay. If the
-    # user now sets a new end and leaves that record as it was, the record is stale.
     has_new_end = new_model.get("decay_steps") != old_model.get("decay_steps")
     has_old_record = new_model.get("decay_changes") == (old_model.get("decay_changes") or {})
     if has_new_end and has_old_record:
         new_model["decay_changes"] = None
         request.config.model.decay_changes = None
+
+
+def changes_since(request: Request, checkpoint: Checkpoint, stored: dict[str, Any]) -> list[Change]:
+    """List how this launch's settings (`stored`) differ from the run's. Refuse any fixed one."""
+    saved = request.saved_settings
     changed = changes(scrubbed(saved), scrubbed(stored), request.defaults())  # ignoring secrets
     refuse_fixed_changes(changed, checkpoint.path, checkpoint.step)
     return changed

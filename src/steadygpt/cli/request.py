@@ -175,11 +175,9 @@ def read_request(command: str, typed: list[str], description: str = "") -> Reque
             parser.parse_args(words)  # which prints the config, and exits
 
     if stated_models(request):
-        from steadygpt.cli.model_names import expand_model_names
+        from steadygpt.cli.model_names import expand_model_names, require_models
 
         expand_model_names(request)
-        from steadygpt.cli.model_names import require_models
-
         require_models(request)
     _check_request(request)
     return request

@@ -140,8 +140,9 @@ def _check_stored_settings(request: Request, stored: dict[str, Any]) -> list[Cha
     refuse_removed_secrets({group: stored[group] for group in needed_groups})
     if not (request.checkpoint and is_fit):
         return []
-    from steadygpt.cli.from_checkpoint import changes_since
+    from steadygpt.cli.from_checkpoint import changes_since, clear_stale_decay_changes
 
+    clear_stale_decay_changes(request, stored)
     return changes_since(request, request.checkpoint, stored)
 
 

@@ -24,8 +24,7 @@ def cached_corpus(tokens_sha256: str, tokenizer: Tokenizer) -> Corpus | None:
             if not (has_these_tokens and entry["dtype"] == tokenizer.dtype.str):
                 continue
             corpus = Corpus.open(manifest.parent, tokenizer)
-            # `in_place` lists the user's own files of tokens, which are outside the cache.
-            if corpus and not corpus.in_place:
+            if corpus and not corpus.user_token_hashes:  # such files are not in the cache
                 corpus.hold_open(token_sources={})  # opens its files, none of which is the user's
                 return corpus
     return None

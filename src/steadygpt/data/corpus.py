@@ -40,8 +40,8 @@ class Corpus:
     text_sha256: str = ""  # of the sources' files, before any split or cleaning
     hashes: dict[str, str] = field(default_factory=dict)  # of the folder's files, by their names
     # For each source that is the user's own files of tokens, by its number: those files' hashes.
-    in_place: dict[str, list[str]] = field(default_factory=dict)
-    held: dict[Part, TokenChain] = field(default_factory=dict)  # each part's tokens, held open
+    user_token_hashes: dict[str, list[str]] = field(default_factory=dict)
+    token_chains: dict[Part, TokenChain] = field(default_factory=dict)  # filled by `hold_open`
     # Which tokens are scored, for each source with examples.
     masks: dict[Part, dict[int, TokenChain]] = field(default_factory=dict)
     file_ids: str = ""  # of the files in its folders, by which a resumed run finds them again
@@ -57,12 +57,12 @@ class Corpus:
         return self.folder / f"{name}.bin"
 
     def hold_open(self, token_sources: Mapping[int, "TokenSource"]) -> None:
-        """Open the files of each part, so that `held` and `masks` can be read.
+        """Open the files of each part, so that `token_chains` and `masks` can be read.
 
         `token_sources` are the sources that are the user's own files of tokens, by their numbers.
         """
         for part in PARTS:
-            self.held[part] = self._open_tokens(part, token_sources)
+            self.token_chains[part] = self._open_tokens(part, token_sources)
             if f"{part}_mask" in self.hashes:  # only a corpus with examples has such a file
                 self.masks[part] = self._open_masks(part)
 
@@ -76,7 +76,7 @@ class Corpus:
         start_in_cache_file = 0
         for number, source in enumerate(self.card.sources):
             if number in token_sources:
-                file_hashes = self.in_place[str(number)]
+                file_hashes = self.user_token_hashes[str(number)]
                 segments += token_sources[number].segments(part, file_hashes)
             else:
                 token_count = source.parts[part].tokens
@@ -156,20 +156,19 @@ class Corpus:
         A checkpoint stores it, and a resumed run must find the same.
         """
         hashed = "".join(self.hashes[part] + self.hashes.get(f"{part}_mask", "") for part in PARTS)
-        # `in_place` has the hashes of the user's own files of tokens. They do not say how those
-        # files were split, so each part's token count is hashed too.
-        if self.in_place:
+        # A token file's hash does not say how it was split, so each part's count is hashed too.
+        if self.user_token_hashes:
             token_counts = []
             for source in self.card.sources:
                 token_counts.append([source.parts[part].tokens for part in PARTS])
-            hashed += cache.key(self.in_place, token_counts)
+            hashed += cache.key(self.user_token_hashes, token_counts)
         return hashlib.sha256(hashed.encode()).hexdigest()
 
     def tokens(self, part: Part, start: int = 0, count: int | None = None) -> Tokens:
         """Read up to `count` tokens of a part, or else all from `start` on."""
         if count is None:
-            count = len(self.held[part])
-        return self.held[part].read([start], count)[0]
+            count = len(self.token_chains[part])
+        return self.token_chains[part].read([start], count)[0]
 
     def bytes_in(self, part: Part, tokens: Tokens) -> float:
         """Estimate how many bytes of text `tokens` stand for: the divisor of bits per byte.
@@ -229,7 +228,7 @@ class Corpus:
             "format_version": CACHE_VERSION,
             "dtype": self.tokenizer.dtype.str,
             "files": files,
-            "in_place": self.in_place,
+            "in_place": self.user_token_hashes,
             "card": asdict(self.card),
         }
         manifest["checksum"] = cache.key(manifest)
@@ -244,7 +243,9 @@ class Corpus:
                 return None
             files = manifest["files"]
             card = DataCard.from_dict(manifest["card"])
-            corpus = cls(folder, tokenizer, card, from_cache=True, in_place=manifest["in_place"])
+            corpus = cls(
+                folder, tokenizer, card, from_cache=True, user_token_hashes=manifest["in_place"]
+            )
             corpus.hashes = {name: files[name]["sha256"] for name in files}
             is_undamaged = all(_is_undamaged(corpus.file(name), files[name]) for name in files)
         except (OSError, ValueError, KeyError, TypeError, AttributeError):

@@ -162,7 +162,7 @@ def _build(entry: CacheEntry, token_sources: _TokenSources, scratch: Path) -> Co
     reader.check(corpus)  # refuses held-out text that is largely in training too
 
     # Move it into the cache, over any damaged entry.
-    corpus.held.clear()  # Windows cannot move a folder with open files
+    corpus.token_chains.clear()  # Windows cannot move a folder with open files
     corpus.masks.clear()
     corpus.write_manifest()
     folder = entry.folder(corpus.tokenizer)
@@ -192,7 +192,7 @@ def _empty_corpus(
             source_card = _source_card(division, splits[number])
         else:
             source_card, file_hashes = token_sources[number].describe()
-            corpus.in_place[str(number)] = file_hashes
+            corpus.user_token_hashes[str(number)] = file_hashes
         card.sources.append(source_card)
     return corpus
 

@@ -48,7 +48,7 @@ ExtraFiles = dict[tuple[int, Part], tuple[Path, ...]]  # to read for a part, bes
 class Reader:
     """The rules by which this release finds, reads, splits and encodes text."""
 
-    listed: str | None = field(default=None, repr=False)  # ids of the files that a run began with
+    file_ids: str | None = field(default=None, repr=False)  # of the files that a run began with
     # The versions of the libraries that read a run's documents, where others are installed now.
     earlier_libraries: Mapping[str, str] = field(default_factory=dict, repr=False, kw_only=True)
     revisions: tuple[str, ...] = field(default=(), repr=False, kw_only=True)  # of its datasets
@@ -65,10 +65,9 @@ class Reader:
         if dataset:  # the name is that of a dataset on a hub, and not a path
             return dataset.fetch(settings, part)
         source = self.list_files(name, settings, also_from)
-        # `listed` has the ids of the files that a resumed run began with. A new run has none.
-        listed_ids = set((self.listed or "").split())
-        if not listed_ids:
+        if not self.file_ids:  # a new run
             return source
+        listed_ids = set(self.file_ids.split())
         return source.with_only(lambda file: id_of(file) in listed_ids)
 
     def open_dataset(self, name: str) -> Dataset | None:
@@ -126,7 +125,7 @@ class Reader:
     def split(
         self, texts: dict[int, Division], settings: TextSettings, scratch: Path, has_tokens: bool
     ) -> Splits:
-        """Read, clean and split the sources of text. With `has_tokens`, others train too."""
+        """Read, clean and split the text sources. `has_tokens` says that token files train too."""
         # A resumed run gets here only if its text is not in the cache. Other versions of libraries,
         # like a PDF reader, might then extract other text.
         if self.earlier_libraries:

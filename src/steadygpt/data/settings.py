@@ -127,14 +127,14 @@ def ignoring(*names: str) -> str:
 
 
 def check_weights(
-    weights: list[float] | None, changes: dict[int, list[float]], sources: int
+    weights: list[float] | None, changes: dict[int, list[float]], source_count: int
 ) -> None:
-    """Refuse invalid sampling weights. `sources` is the number of sources, each with one weight.
+    """Refuse invalid sampling weights. Each source must have one.
 
     `weights` apply from the start, and `changes` maps a step to the weights from that step on. A
     source may have the weight 0 in some of these phases, but not in all.
     """
-    phases = {"data.weights": [1.0] * sources if weights is None else weights}
+    phases = {"data.weights": [1.0] * source_count if weights is None else weights}
     for step, changed in changes.items():
         phases[f"data.weight_changes at step {step}"] = changed
 
@@ -143,10 +143,10 @@ def check_weights(
         are_in_range = all(0 <= weight < math.inf for weight in phase)
         # A weight of 0 is allowed only if the weights change, and never for all sources at once.
         are_zeros_valid = any(phase) and (allows_zero or all(phase))
-        if not (len(phase) == sources and are_in_range and are_zeros_valid):
+        if not (len(phase) == source_count and are_in_range and are_zeros_valid):
             rule = "of 0 or more for each source" if allows_zero else "above 0 for each source"
             raise UserError(
-                f"{name} is {phase} and data.path names {sources} "
+                f"{name} is {phase} and data.path names {source_count} "
                 f"source(s). Give one weight {rule}, or leave it out."
             )
 

@@ -122,9 +122,9 @@ class LanguageModel:
         answer_tokens = min(max_new_tokens, self.context_length // 4)
         most_prompt_tokens = self.context_length - answer_tokens
         encoder = message_encoder("LanguageModel.chat")  # the add-on that applies chat templates
-        start = encoder.encode_messages(self.tokenizer, messages, most_prompt_tokens)
+        prompt = encoder.encode_messages(self.tokenizer, messages, most_prompt_tokens)
         # The 1 is the number of samples, so each step is a list of one piece, which may be empty.
-        steps = self._continue(start, max_new_tokens, 1, Sampling(**options), stop, seed)
+        steps = self._continue(prompt, max_new_tokens, 1, Sampling(**options), stop, seed)
         return (piece for (piece,) in steps if piece)
 
     def _with_opening(self, ids: list[int]) -> list[int]:
@@ -136,7 +136,7 @@ class LanguageModel:
 
     def _continue(
         self,
-        start: Prompt,
+        prompt: Prompt,
         max_new_tokens: int,
         samples: int,
         sampling: Sampling,
@@ -145,25 +145,24 @@ class LanguageModel:
     ) -> Iterator[list[str]]:
         """Check the arguments now, and return an iterator over each sample's next piece of text.
 
-        `start` is the encoded prompt. Each item of the iterator is a list with a string for each
-        sample.
+        Each item of the iterator is a list with a string for each sample.
         """
         require_at_least(0, "--", max_new_tokens=max_new_tokens)
         require_at_least(1, "--", num_samples=samples)
         check_limits("--", {"max_new_tokens": max_new_tokens, "num_samples": samples})
-        texts = [_SampleText(self.tokenizer, start, stop) for _ in range(samples)]
+        texts = [_SampleText(self.tokenizer, prompt, stop) for _ in range(samples)]
         opening = list(self.tokenizer.opening)
         # Opening tokens, like a BOS, stay when the window slides. A chat's prompt may lack them.
-        begins_with_opening = start.ids[: len(opening)] == opening
+        begins_with_opening = prompt.ids[: len(opening)] == opening
         steps = continue_tokens(
             self.network,
-            start.ids,
+            prompt.ids,
             self.context_length,
             self.tokenizer.vocab_size,
             sampling,
             seed,
             samples,
-            first_tokens=start.first_tokens,
+            first_tokens=prompt.first_tokens,
             opening=opening if begins_with_opening else (),
             is_for_inference=self.is_for_inference,
         )

@@ -78,7 +78,7 @@ def build(
         with _refusing_misfit(stored):
             network = stored.build_network()
     # This moves the network, and refuses it unless it gives the logits saved with the model.
-    require_itself(stored, network.to(device))
+    require_recorded_logits(stored, network.to(device))
     context_length = context_length_of(stored, own_network)
     return LanguageModel(
         network.eval(),
@@ -128,7 +128,7 @@ def conventions_of(base: StoredModel) -> Conventions:
     return replace(base.tokenizer.conventions, start_token=base.start_token)
 
 
-def require_itself(stored: StoredModel, network: nn.Module) -> None:
+def require_recorded_logits(stored: StoredModel, network: nn.Module) -> None:
     """Refuse a rebuilt network that does not give the sample logits (`probe`) saved with the model.
 
     Other logits mean that the network's code has been edited since it was trained.

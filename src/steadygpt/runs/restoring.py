@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 def restorable_settings(
     checkpoint: Checkpoint,
     known_keys: list[str],
-    own_keys: list[str],
-    unstated: dict[str, Any],
+    user_class_keys: list[str],
+    left_at_default: dict[str, Any],
     training: bool,
 ) -> dict[str, Any]:
     """Return the saved settings by dotted key, without any that could name code to import.
@@ -35,8 +35,8 @@ def restorable_settings(
 
     Args:
         known_keys: The settings that the command has. Any other saved setting is left out.
-        own_keys: The arguments of the user's classes, any of which may take a class.
-        unstated: The settings that the user has left at their defaults, with those values.
+        user_class_keys: The arguments of the user's classes, any of which may take a class.
+        left_at_default: The settings that the user has not stated, with their values.
         training: Whether the command trains. A command that only scores needs fewer settings.
     """
     left_out = NOT_SAVED + OF_ONE_LAUNCH  # these apply to one command only, like a time limit
@@ -46,14 +46,14 @@ def restorable_settings(
     for key, value in flatten(checkpoint.extras.get("settings", {})).items():
         if key not in known_keys or key in left_out:
             continue
-        may_name_class = key in CLASS_KEYS or key in own_keys
+        may_name_class = key in CLASS_KEYS or key in user_class_keys
         if not may_name_class or is_harmless(value):
             restorable[key] = value
             continue
         # The value names code, and is left out. If the user has not stated this setting, its
         # default would silently take its place. Refuse that, unless the command never uses it.
         is_needed = training or not key.startswith(_TRAINING_ONLY_PREFIXES)
-        gets_another_default = key in unstated and unstated[key] != value
+        gets_another_default = key in left_at_default and left_at_default[key] != value
         if is_needed and gets_another_default:
             run = RunFolder.holding(checkpoint.path)
             config = display.short(run.config) if run else "RUN/config.yaml"
@@ -64,20 +64,20 @@ def restorable_settings(
     return restorable
 
 
-def check_lost_settings(checkpoint: Checkpoint, given: dict[str, Any], is_resumed: bool) -> None:
+def check_lost_settings(checkpoint: Checkpoint, current: dict[str, Any], is_resumed: bool) -> None:
     """Warn of the run's settings that today's source no longer has.
 
-    A resume is refused if the user had stated such a setting and it affects the experiment. `given`
-    has each of today's settings, by its dotted key.
+    A resume is refused if the user had stated such a setting and it affects the experiment.
+    `current` has each of today's settings, by its dotted key.
     """
     saved = flatten(scrubbed(checkpoint.extras.get("settings", {})))
-    if any(saved.get(key) != given.get(key) for key in ("model.class_path", "data.class_path")):
+    if any(saved.get(key) != current.get(key) for key in ("model.class_path", "data.class_path")):
         return  # another class has other settings, and the change of class is reported anyway
     stated = checkpoint.extras.get("request", {}).get("stated", ())  # keys that the user had set
     lost = []
     needed = []  # the lost settings without which the run would be another experiment
     for key, value in saved.items():
-        if key in given or key in NOT_SAVED:
+        if key in current or key in NOT_SAVED:
             continue
         if is_idle_without_addon(key, value):  # a deleted add-on's setting that was never used
             continue

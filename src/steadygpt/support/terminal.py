@@ -42,7 +42,7 @@ def lossy_output() -> Iterator[None]:
         yield
 
 
-def lose_output_for_good() -> None:
+def ignore_failed_prints() -> None:
     """Make stdout and stderr lossy for the rest of the process.
 
     Python flushes both as it exits, and a failure there would change the exit status.

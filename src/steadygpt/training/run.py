@@ -102,7 +102,6 @@ class Run:
         already, the block runs with `has_steps_left` false.
         """
         trainer = self.trainer
-        # With remote storage, the other processes must wait out the first one's slow transfers.
         is_remote = any(storage_for(path) for path in (self.root, self.ckpt_path) if path)
         is_trial = trainer.fast_dev_run  # type: ignore[attr-defined]
 
@@ -119,7 +118,7 @@ class Run:
             if isinstance(trainer.strategy, ParallelStrategy):
                 from steadygpt.training.distributed.launching import joined
 
-                held.enter_context(joined(trainer, transfers=is_remote))
+                held.enter_context(joined(trainer, is_remote))
             with explaining_failures(None):
                 if not is_planned_ahead:
                     _prepare_data(self.data, trainer)

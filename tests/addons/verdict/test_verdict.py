@@ -74,7 +74,7 @@ def test_passages_are_those_that_a_plain_search_finds(tmp_path, seed):
     corpus = corpus_of(tmp_path / "a.txt")
     text, rows = text_of(corpus, "train"), ["".join(draws.choices("ab", k=40)) for _ in range(3)]
     passages = Passages(np.array([corpus.tokenizer.encode(row) for row in rows]), 10)
-    list(passages.search(corpus.held["train"]))
+    list(passages.search(corpus.token_chains["train"]))
     expected = [
         [
             any(row[s : s + 10] in text for s in range(max(0, n - 9), min(n, 30) + 1))
@@ -90,7 +90,7 @@ def test_boilerplate_around_a_rare_word_is_not_counted_as_copied(tmp_path):
     (tmp_path / "a.txt").write_text("".join(line.format(f"{n:03}") for n in range(100)))
     corpus = corpus_of(tmp_path / "a.txt")
     passages = Passages(np.array([corpus.tokenizer.encode(line.format("042"))]), 12)
-    list(passages.search(corpus.held["train"]))
+    list(passages.search(corpus.token_chains["train"]))
     assert passages.covered().all() and 0 < passages.covered(10).sum() <= 3
 
 

@@ -78,8 +78,10 @@ class Sender:
                 remote_top_k_by_stamp[file_stamp] = path
         self._remove(pruned)
 
-    def _put(self, file: Path, path: Path, remote_files: Listing, twin: Path | None) -> bool:
-        """Upload `file` as `path`. Return False if the lease is lost, and nothing was replaced.
+    def _put(
+        self, snapshot_file: Path, path: Path, remote_files: Listing, twin: Path | None
+    ) -> bool:
+        """Upload a file as `path`. Return False, with nothing replaced, if the lease is lost.
 
         `twin` is a remote file with the same bytes, if any. An object store copies it to make
         `last.ckpt`, the only file that duplicates another, which saves the upload.
@@ -97,7 +99,7 @@ class Sender:
             if twin and remote.is_object_store(storage) and path.name == layout.LAST:
                 storage.cp_file(name_of(twin), name_of(partial))
             else:
-                storage.put_file(str(file), name_of(partial))
+                storage.put_file(str(snapshot_file), name_of(partial))
             if not self._holds_lease():
                 return False
 
@@ -113,7 +115,7 @@ class Sender:
                 # as this copy's, so that the next upload takes neither for someone else's.
                 self._note(path, here="", there=existing_file | remote.listing(partial))
             _rename(storage, name_of(partial), name_of(path))
-        self._note(path, here=stamp(file), there=remote.listing(path))
+        self._note(path, here=stamp(snapshot_file), there=remote.listing(path))
         return True
 
     def _is_known(self, path: Path, remote_files: Listing) -> bool:

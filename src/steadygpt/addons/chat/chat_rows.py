@@ -215,8 +215,8 @@ class RowReader(MessageReader):
 
         # A whole chat in one field, like `messages`.
         if chat_field:
-            # `Turns` takes the unscored prompt, the messages to score, and a pair's rejected side.
-            return Turns([], self.messages(row.pop(chat_field), chat_field), [])
+            messages = self.messages(row.pop(chat_field), chat_field)
+            return Turns(prompt=[], rest=messages, rejected=[])
 
         # Two fields, like `prompt` and `completion`.
         answer_field = _first_among(ANSWERS, row)
@@ -224,12 +224,13 @@ class RowReader(MessageReader):
             is_prompt_a_list = are_messages(self._from_cell(row[prompt_field]))
             prompt = self._take_prompt(row, prompt_field)
             answer = self._answer(row.pop(answer_field), answer_field, is_prompt_a_list)
-            return Turns(prompt, answer, [])
+            return Turns(prompt, rest=answer, rejected=[])
 
         # A chat without messages is no error. It is dropped later, and counted.
         empty_field = _first_among(WHOLE_EXAMPLES, row)
         if empty_field:
-            return Turns([], self.messages(row.pop(empty_field) or [], empty_field), [])
+            messages = self.messages(row.pop(empty_field) or [], empty_field)
+            return Turns(prompt=[], rest=messages, rejected=[])
 
         names = _quoted_names(row) or "nothing"
         raise ValueError(f"this row has {names}, among chats. {FORMS_IN_WORDS}")

@@ -135,7 +135,7 @@ class ChatKind:
 
     def windows(self, corpus: Corpus, part: Part, length: int) -> ChatWindows:
         """Lay out the train, val or test set in sequences of `length` tokens, one for each chat."""
-        stored_tokens = corpus.held[part]
+        stored_tokens = corpus.token_chains[part]
         token_counts = [source.parts[part].tokens for source in corpus.card.sources]
         masks = corpus.masks[part]
         return ChatWindows(stored_tokens, token_counts, masks, length, self.examples_in)

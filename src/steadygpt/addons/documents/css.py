@@ -147,8 +147,10 @@ class Cascade:
             prefix = words[0].value if words[0].type == "ident" else None
             scope.namespaces[prefix] = _address_in(words[-1])
         elif keyword == "import" and words:  # @import url(base.css) screen;
-            is_for_some = not is_for_every_screen(_spaced(words[1:]))
-            self.add_link(_address_in(words[0]), location, scope.is_conditional or is_for_some)
+            is_for_some_screens = not is_for_every_screen(_spaced(words[1:]))
+            self.add_link(
+                _address_in(words[0]), location, scope.is_conditional or is_for_some_screens
+            )
         elif keyword in _BLOCK_KEYWORDS and rule.content:
             if keyword == "layer":
                 scope = scope._replace(origin=_LAYER)

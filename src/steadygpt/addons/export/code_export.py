@@ -20,7 +20,7 @@ from steadygpt.addons.pretrained.hf_conventions import generation_config
 from steadygpt.addons.pretrained.hf_format import Weights
 from steadygpt.addons.pretrained.hf_import import WEIGHTS
 from steadygpt.errors import UserError
-from steadygpt.inference.loading import context_length_of, require_itself
+from steadygpt.inference.loading import context_length_of, require_recorded_logits
 from steadygpt.inference.own_network import build_own, class_for, network_arguments
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.probe import Probe, forward_of
@@ -43,7 +43,7 @@ def write_with_code(
     """
     network_class = _exportable_class(checkpoint, class_name)
     network = build_own(checkpoint, network_class)
-    require_itself(checkpoint, network)  # it must give the logits that the checkpoint recorded
+    require_recorded_logits(checkpoint, network)
     context_length = context_length_of(checkpoint, network_class)
     _refuse_local_paths(class_name, network_arguments(checkpoint))
     logit_count = _count_logits(network)

@@ -231,7 +231,7 @@ def _temporary_name(target: Path) -> Path:
     return target.with_name(f"{target.name}.half-replaced")
 
 
-def _replace_model(new: Path, new_names: list[str], target: Path) -> None:
+def _replace_model(new_folder: Path, new_names: list[str], target: Path) -> None:
     """Move the new files into an existing folder, whose unrelated files stay.
 
     The moves are listed first and then made together, so that a failure undoes them all.
@@ -245,9 +245,9 @@ def _replace_model(new: Path, new_names: list[str], target: Path) -> None:
     else:
         old = renamed_target  # a killed export has already renamed the folder
 
-    # To delete an earlier export's files undoably, move them into `new`, which the caller removes.
+    # An earlier export's files go into `new_folder`, which the caller removes. This can be undone.
     exported = _unedited_exported_files(old)
-    moves += [(renamed_target / name, new / "replaced" / name) for name in sorted(exported)]
+    moves += [(renamed_target / name, new_folder / "replaced" / name) for name in sorted(exported)]
 
     # Of the user's own files, only those that would clash with the new model are moved out.
     others = sorted({entry.name for entry in old.iterdir()} - exported)
@@ -255,7 +255,7 @@ def _replace_model(new: Path, new_names: list[str], target: Path) -> None:
     aside = _free_name_aside(target)
     moves += [(renamed_target / name, aside / name) for name in in_the_way]
 
-    moves += [(new / name, renamed_target / name) for name in new_names]
+    moves += [(new_folder / name, renamed_target / name) for name in new_names]
     moves.append((renamed_target, target))
     try:
         _move_all(moves)

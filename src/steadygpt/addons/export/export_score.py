@@ -97,8 +97,8 @@ class Scorer:
         if not isinstance(self.stored, Checkpoint):
             return ["This export was not scored, since the model has no held-out text."]
         is_rounded = self.dtype != "f32"
-        # The weights before fine-tuning. None for f32, for no fine-tune, or if they are gone.
-        base = weights_before_tuning(self.stored, trained) if is_rounded else None
+        # None for f32, for a run that is no fine-tune, or if its base is gone.
+        base_weights = weights_before_tuning(self.stored, trained) if is_rounded else None
         sentences = ["This export was not scored, since its validation set was not at hand."]
         kept_share = None  # the share of the fine-tuning's effect that survives the rounding
 
@@ -112,14 +112,14 @@ class Scorer:
                 trained_nats = sample.nats(losses_with(trained), "Scoring the checkpoint")
                 cost = sample.score(written_nats).loss - sample.score(trained_nats).loss
                 sentences.append(f"Rounding to {self.dtype} has changed the loss by {cost:+z.4f}.")
-            if base:
-                base_nats = sample.nats(losses_with(base), "Scoring its base")
+            if base_weights:
+                base_nats = sample.nats(losses_with(base_weights), "Scoring its base")
                 kept_share = sample.share_of_gain(base_nats, trained_nats, written_nats)
 
         if not is_rounded:  # these are the run's very weights, so its own scores hold too
             return sentences + _run_figures(self.stored)
-        if base and kept_share is None:  # no scores, or too noisy ones: compare the weights instead
-            kept_share = _share_of_change(base, trained, written)
+        if base_weights and kept_share is None:  # the scores are missing or too noisy
+            kept_share = _share_of_change(base_weights, trained, written)
         return sentences + self._judge_kept_tuning(self.stored, kept_share)
 
     def _judge_kept_tuning(self, checkpoint: Checkpoint, kept_share: float | None) -> list[str]:

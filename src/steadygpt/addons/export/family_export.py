@@ -17,7 +17,7 @@ from steadygpt.addons.pretrained import hf_models
 from steadygpt.addons.pretrained.hf_conventions import generation_config
 from steadygpt.addons.pretrained.hf_format import Weights
 from steadygpt.addons.pretrained.hf_network import TransformersNetwork
-from steadygpt.inference.loading import require_itself
+from steadygpt.inference.loading import require_recorded_logits
 from steadygpt.model.family import Family, FamilyNetwork
 from steadygpt.seams.stored_model import StoredModel
 
@@ -40,10 +40,9 @@ def write_family(
     written = _read_weights(config, folder)
     check_tensors(written.items(), trained, scorer.dtype)
 
-    # Rebuild the network from the written config and the unrounded weights. `require_itself`
-    # refuses it unless it gives the sample logits that were saved in the checkpoint.
+    # Rebuild the network from the written config and the unrounded weights.
     network = hf_models.family_of(config, "the export").build(trained)
-    require_itself(stored, network)
+    require_recorded_logits(stored, network)
     result = scorer.describe(trained, written, partial(family_losses, network))
 
     about = (

@@ -25,7 +25,7 @@ from steadygpt.addons.pretrained.hf_format import (
     transformers_names,
 )
 from steadygpt.errors import UserError
-from steadygpt.inference.loading import require_itself
+from steadygpt.inference.loading import require_recorded_logits
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.family import Family, FamilyNetwork
 from steadygpt.runs.checkpoint import Checkpoint
@@ -126,7 +126,7 @@ def layout_of_family(checkpoint: Checkpoint, family: Family, frozen: Weights) ->
     def check(weights: Weights) -> None:
         """Refuse weights that do not give the logits that the checkpoint recorded."""
         network.load_state_dict(as_network_has(weights))
-        require_itself(checkpoint, network)
+        require_recorded_logits(checkpoint, network)
 
     return Layout(
         base={_hf_name(name): frozen[name] for name in first_names.values()},

@@ -38,7 +38,7 @@ def encoding_by_version_one(
         noted_encodings: Those that the run inferred, each with the label of a file that had it.
         uses_chardet: Detect with chardet, as release 0.2 did when it applied the rules of 0.1.
     """
-    head = decoding.sample_of(path, label, is_legacy=False)  # the file's first bytes
+    head = decoding.sample_of(path, label, for_code_page=False)  # the file's first bytes
     # The Unicode encoding that the first bytes show, if any. It overrides the user's setting.
     evident = _unicode_by_chardet(head, label) if uses_chardet else _marked_or_wide(head)
     if stated:
@@ -72,8 +72,7 @@ def encoding_by_version_two(path: Path, label: str, stated: str | None, note: No
     except NotText:  # version 2 raised this too, so keep it from the `UserError` clause below
         raise
     except UserError:  # damaged UTF-8
-        # `is_legacy` means "not UTF-8": the sample then favours the lines that are not ASCII.
-        guess = decoding.detect(decoding.sample_of(path, label, is_legacy=True), label)
+        guess = decoding.detect(decoding.sample_of(path, label, for_code_page=True), label)
         return decoding.find_encoding(path, label, guess, note)
 
 
@@ -86,8 +85,7 @@ def _noted_code_page(
     that the run noted, and today's rules decide only if none of those can decode the file.
     `noted_encodings` maps each such encoding to the label of a file that had it.
     """
-    # `is_legacy` means "not UTF-8": the sample then favours the lines that are not ASCII.
-    sample = decoding.sample_of(path, label, is_legacy=True)
+    sample = decoding.sample_of(path, label, for_code_page=True)
     guess = decoding.detect(sample, label) or "utf-8"
     if not uses_chardet and _looks_latin(sample):  # the run was read by 0.1, which had no chardet
         guess = "cp1252"  # the one code page that 0.1 inferred for Latin letters

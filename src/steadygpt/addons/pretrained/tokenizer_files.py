@@ -222,14 +222,14 @@ def _tokens_to_add(spec: Spec, settings: Settings) -> list[dict[str, Any]]:
     They come in the order of their ids, since each new one gets the next free id. Each is a dict of
     arguments for `tokenizers.AddedToken`, like {"content": "<s>", "special": True}.
     """
-    saved = {token["content"]: token for token in spec["added_tokens"]}
+    in_spec = {token["content"]: token for token in spec["added_tokens"]}
 
     # First come the tokens with a stated id: from `added_tokens.json`, or from its newer form.
     from_older_file = settings.get("added_tokens", {})
     by_id = {
         token_id: token
         for token_id, token in from_older_file.items()
-        if token["content"] not in saved
+        if token["content"] not in in_spec
     }
     by_id |= settings.get("added_tokens_decoder", {})  # its ids are strings, as JSON's keys are
     in_id_order = [by_id[token_id] for token_id in sorted(by_id, key=int)]
@@ -238,14 +238,14 @@ def _tokens_to_add(spec: Spec, settings: Settings) -> list[dict[str, Any]]:
     # Then come the special tokens that the settings name without an id.
     for token in _special_tokens(settings):
         stated = token if isinstance(token, dict) else {"content": token}
-        if stated["content"] not in saved:
+        if stated["content"] not in in_spec:
             wanted.setdefault(stated["content"], stated | {"special": True})
 
     to_add = []
     for text, token in wanted.items():
         options = {key: token[key] for key in _TOKEN_OPTIONS if key in token}
-        saved_options = saved.get(text, {})
-        is_saved_alike = options.items() <= saved_options.items()  # a subset test
-        if not is_saved_alike:
+        options_in_spec = in_spec.get(text, {})
+        is_alike_in_spec = options.items() <= options_in_spec.items()  # a subset test
+        if not is_alike_in_spec:
             to_add.append(options)
     return to_add

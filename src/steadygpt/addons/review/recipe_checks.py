@@ -105,16 +105,18 @@ def _check_interval(plan: Plan, finding: Finding) -> None:
         f"the best interval: sqrt(2 x save x time between failures) = {seconds(best_interval)}"
     )
 
-    lost = _lost_share(interval, save_seconds, seconds_between_failures)
-    least_lost = _lost_share(best_interval, save_seconds, seconds_between_failures)
+    lost_share = _lost_share(interval, save_seconds, seconds_between_failures)
+    least_share = _lost_share(best_interval, save_seconds, seconds_between_failures)
     message = (
         f"With a save every {seconds(interval)}, a failure loses about {seconds(interval / 2)}."
-        f" Saving and redoing take {lost:.1%} of the time."
+        f" Saving and redoing take {lost_share:.1%} of the time."
     )
-    is_notable = lost > TOLERATED_LOST_SHARE
-    is_far_from_best = lost > TOLERATED_TIMES_LEAST_LOSS * least_lost
+    is_notable = lost_share > TOLERATED_LOST_SHARE
+    is_far_from_best = lost_share > TOLERATED_TIMES_LEAST_LOSS * least_share
     if is_notable and is_far_from_best:
-        finding.warn(message, f"Save every {seconds(best_interval)}, which takes {least_lost:.1%}.")
+        finding.warn(
+            message, f"Save every {seconds(best_interval)}, which takes {least_share:.1%}."
+        )
     else:
         finding.ok(message)
 

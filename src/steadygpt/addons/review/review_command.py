@@ -30,15 +30,14 @@ def review(arguments: list[str]) -> None:
 
     Example: steadygpt review --config configs/gpt_small.yaml --measure
     """
-    options, settings = _parse(arguments)  # `settings` are the arguments that `fit` would take
-    # `plan` is what is reviewed: the contents of the file `--plan`, or the run of a config.
+    options, fit_arguments = _parse(arguments)
     budget_plan = None  # what `--budget` has chosen for that run, if it is given
     if options.plan:
-        _refuse_config_flags(options, settings)
+        _refuse_config_flags(options, fit_arguments)
         plan = read_plan_file(options.plan)
-    elif options.config or settings:
+    elif options.config or fit_arguments:
         configs = [f"--config={name}" for name in options.config or []]
-        plan, budget_plan = _plan_of_config([*configs, *settings], options.measure)
+        plan, budget_plan = _plan_of_config([*configs, *fit_arguments], options.measure)
     else:
         raise UserError("There is nothing to review. Give --config FILE or --plan FILE.")
 

@@ -57,7 +57,7 @@ def _sample_training_text(text: TextOnDisk, share: float) -> Tokens:
 
 def _targets_of_windows(text: TextOnDisk, part: Part, length: int, numbers: Tokens) -> Tokens:
     """Cut a set into windows of `length` tokens, and join the scored targets of some of them."""
-    source = text.corpus.example_windows(part, length) or text.corpus.held[part]
+    source = text.corpus.example_windows(part, length) or text.corpus.token_chains[part]
     last_token = len(source) - 1  # a window that begins there has nothing to predict
     starts = [start for start in (numbers * length).tolist() if start < last_token]
     # `read` cuts all rows to the shortest, so the last window, in which the text may end, is read

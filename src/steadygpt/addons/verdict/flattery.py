@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from steadygpt.addons.verdict.lineage import lineage_of
 from steadygpt.addons.verdict.passages import trained_share
-from steadygpt.addons.verdict.unseen import split_by_training
+from steadygpt.addons.verdict.unseen import seen_share_and_unseen_score
 from steadygpt.addons.verdict.verdict import overlap_sentence
 from steadygpt.data.cached_corpus import is_from_text
 from steadygpt.data.card import DataCard
@@ -86,7 +86,9 @@ class TrainedShare:
         `trained_share` is the share of the text that was trained on, or None if that is unknown.
         `unseen` has the scores of the rest, or None if there are none.
         """
-        share, rest = split_by_training(model, self._training_sets, text, stride, context_length)
+        share, rest = seen_share_and_unseen_score(
+            model, self._training_sets, text, stride, context_length
+        )
         if share == 0:  # the rest is all of the text, and that has been scored
             return {"trained_share": share, "unseen": dict(scores)}
         return {"trained_share": share, "unseen": asdict(rest) if rest else None}

@@ -39,20 +39,18 @@ class Passages:
         # (rows, passages): a hash for each position at which a passage can begin.
         self._hashes = np.stack([PassageHashes(row).of_length(length) for row in rows])
         self._hash_set = HashSet(self._hashes.ravel())
-        self._copies = np.zeros(self._hashes.size, np.int64)  # in the order of the sorted hashes
+        self._copies_by_sorted_hash = np.zeros(self._hashes.size, np.int64)
 
     def search(self, text: TokenChain) -> Iterator[int]:
-        """Add to `_copies` how often each hashed passage occurs in `text`, block by block.
+        """Count how often each hashed passage occurs in `text`, block by block.
 
         After each block it yields how many tokens it has searched, so that the caller may stop.
         """
         stride = _BLOCK - self.length + 1  # the blocks overlap, so each passage is whole in one
         for start in range(0, len(text) - self.length + 1, stride):
             block = text.read([start], _BLOCK)[0]
-            # `matches` has an index into the sorted hashes for each copy in this block. `add.at`
-            # counts an index each time that it occurs, where `+=` would count it once.
-            _, matches = self._hash_set.find(PassageHashes(block).of_length(self.length))
-            np.add.at(self._copies, matches, 1)
+            _, sorted_indices = self._hash_set.find(PassageHashes(block).of_length(self.length))
+            np.add.at(self._copies_by_sorted_hash, sorted_indices, 1)  # += would miss repeats
             yield start + len(block)
 
     def covered(self, most_copies: float = np.inf) -> Flags:
@@ -60,9 +58,8 @@ class Passages:
 
         A passage with more than `most_copies` is boilerplate, and none of its tokens is flagged.
         """
-        # `_copies` is in the order of the sorted hashes. Put it in the order of the passages.
         sorted_index = np.searchsorted(self._hash_set.hashes, self._hashes)
-        copies = self._copies[sorted_index]
+        copies = self._copies_by_sorted_hash[sorted_index]
         is_found = (copies > 0) & self._is_wanted  # (rows, passages)
         is_boilerplate = is_found & (copies > most_copies)
         return self._tokens_in(is_found) & ~self._tokens_in(is_boilerplate)
@@ -147,7 +144,7 @@ def trained_share(
     has_searched_all = True
     for tokens_sha256 in other_sets:
         other = cached_corpus(tokens_sha256, corpus.tokenizer)
-        if other is None or not _search_in_time(passages, other.held["train"], deadline):
+        if other is None or not _search_in_time(passages, other.token_chains["train"], deadline):
             has_searched_all = False
 
     is_found = passages.covered(MOST_COPIES)[0]  # of the only row, and without boilerplate

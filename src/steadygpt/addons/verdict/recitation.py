@@ -58,7 +58,7 @@ def measure_recitation(model: LanguageModel, corpus: Corpus, token_count: int) -
         excerpts, is_whole_text = sample_chats(chats, sides, tokenizer, token_count)
         lines = []
     else:
-        excerpts, is_whole_text = _sample_text(corpus.held["train"], token_count)
+        excerpts, is_whole_text = _sample_text(corpus.token_chains["train"], token_count)
         lines = recited_lines(model, corpus, token_count)
 
     recitation = Recitation(is_whole_text=is_whole_text)

@@ -21,7 +21,7 @@ SEARCHED_AT_ONCE = 1 << 22  # tokens, for each of which the training set is read
 FEWEST_GAP_TOKENS = 8
 
 
-def split_by_training(
+def seen_share_and_unseen_score(
     model: LanguageModel,
     training_sets: list[str],
     text: Pieces,
@@ -40,7 +40,7 @@ def split_by_training(
         return None, None
     segments = []  # of all the cached training sets, to be searched as one text
     for corpus in filter(None, corpora):
-        segments += corpus.held["train"].segments
+        segments += corpus.token_chains["train"].segments
     training = TokenChain(segments)
     # Text counts as trained on where `WINDOW` bytes in a row, a passage, occur in `training`.
     bytes_per_token = max(1, corpora[0].card.bytes_per_token)

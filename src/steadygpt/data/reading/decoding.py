@@ -27,7 +27,7 @@ WIDE = ("utf-16", "utf-32")
 # "\0\0" as in a zeroed tail, or "\0a\0" as in UTF-16 behind UTF-8.
 _ZEROS = re.compile("\0.?\0")
 _MOST_COMBINING_MARKS = 1000  # on one letter
-_LEGACY_SAMPLE_BYTES = 4 * SAMPLE  # for a file that is not valid UTF-8
+_CODE_PAGE_SAMPLE_BYTES = 4 * SAMPLE  # for a file that is not valid UTF-8
 _UNFILTERED_BYTES = SAMPLE // 4  # at that sample's start, where lines in ASCII are kept too
 
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -170,7 +170,7 @@ def find_encoding(
     there is no such flag. `note` gets a warning if the result may be wrong.
     """
     bad_offset = first_bad_byte(path, label, "utf-8")
-    sample = sample_of(path, label, is_legacy=bad_offset is not None)
+    sample = sample_of(path, label, for_code_page=bad_offset is not None)
     detected = detect(sample, label)
     is_plain_utf8 = bad_offset is None and detected in ("utf-8", "cp1252")  # ASCII gives cp1252
     if is_plain_utf8 and not stated:
@@ -181,19 +181,19 @@ def find_encoding(
     return settle_encoding(path, label, evidence, stated, note, setting)
 
 
-def sample_of(path: Path, label: str, is_legacy: bool) -> bytes:
+def sample_of(path: Path, label: str, for_code_page: bool) -> bytes:
     """Return the bytes by which to judge a file's encoding: usually its first bytes.
 
-    `is_legacy` says that the file is not valid UTF-8. Lines in ASCII do not tell one code page from
-    another, so after a short start such a file's sample takes only the other lines.
+    Pass `for_code_page` if the file is not valid UTF-8. Lines in ASCII do not tell one code page
+    from another, so after a short start the sample then takes only the other lines.
     """
     with open_unpacked(path, label) as file:
         head = file.read(SAMPLE)
-        if not is_legacy or b"\0" in head:  # UTF-16/32 or binary cannot be read by lines
+        if not for_code_page or b"\0" in head:  # UTF-16/32 or binary cannot be read by lines
             return head
         file.seek(0)
         sample = file.readline(BLOCK)
-        while len(sample) < _LEGACY_SAMPLE_BYTES:
+        while len(sample) < _CODE_PAGE_SAMPLE_BYTES:
             line = file.readline(BLOCK)
             if not line:
                 break

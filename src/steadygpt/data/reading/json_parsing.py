@@ -22,13 +22,13 @@ def lines_of(file: TextIO) -> Iterator[str]:
     return iter(lambda: file.readline(MAX_RECORD_CHARS + 1), "")
 
 
-def json_records(file: TextIO, label: str, takes_any_whole: bool = False) -> Records:
+def json_records(file: TextIO, label: str, allows_object_or_script: bool = False) -> Records:
     """Yield each record of a JSON Lines file or a JSON array, as (place for messages, record).
 
-    With `takes_any_whole`, two more layouts are accepted: one object that spans many lines, and a
-    script like `var posts = [...]`.
+    `allows_object_or_script` adds two layouts: one object that spans many lines, and a script
+    like `var posts = [...]`.
     """
-    if takes_any_whole and must_be_parsed_whole(head_of(file)):
+    if allows_object_or_script and must_be_parsed_whole(head_of(file)):
         yield from _records_of_whole(file, label)
         return
     place = label  # what an error names

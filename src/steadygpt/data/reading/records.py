@@ -355,7 +355,7 @@ def _has_stated_field_later(file: TextIO, label: str, settings: TextSettings) ->
         return False
     field = settings.text_field
     try:
-        records = islice(json_records(file, label, takes_any_whole=True), SEARCHED_RECORDS)
+        records = islice(json_records(file, label, allows_object_or_script=True), SEARCHED_RECORDS)
         return any(isinstance(row, dict) and isinstance(row.get(field), str) for _, row in records)
     except UserError:
         return False
@@ -366,7 +366,7 @@ def _has_stated_field_later(file: TextIO, label: str, settings: TextSettings) ->
 def _sample_of(file: TextIO, label: str) -> list[Any]:
     """Return a JSON file's first records, or none if it is damaged, and rewind the file."""
     try:
-        records = json_records(file, label, takes_any_whole=True)
+        records = json_records(file, label, allows_object_or_script=True)
         return [record for _, record in islice(records, SAMPLED_RECORDS)]
     except UserError:
         return []

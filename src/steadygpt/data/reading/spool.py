@@ -63,18 +63,18 @@ class Cleaner:
     def close(self) -> None:
         self._seen.close()
 
-    def reason_to_drop(self, start: str, chars: int, digest: bytes) -> str | None:
-        """Return why a document with this `start` is dropped. Or remember it, and return None."""
+    def reason_to_drop(self, head: str, chars: int, digest: bytes) -> str | None:
+        """Say why to drop a document, judged by its head. One that is kept is remembered."""
         settings = self.settings
-        is_whole = chars == len(start)
-        if is_whole and (not start or start.isspace()):
+        is_whole = chars == len(head)
+        if is_whole and (not head or head.isspace()):
             return "empty"
         if chars < settings.min_chars:
             return "too short"
         # A limit of 1 is off, and then the share is not even measured.
-        if settings.max_symbol_share < 1 and _symbol_share(start) > settings.max_symbol_share:
+        if settings.max_symbol_share < 1 and _symbol_share(head) > settings.max_symbol_share:
             return "too many symbols"
-        if settings.max_repeated_lines < 1 and _repeated_share(start) > settings.max_repeated_lines:
+        if settings.max_repeated_lines < 1 and _repeated_share(head) > settings.max_repeated_lines:
             return "repeated lines"
         if settings.dedup == "none":
             return None
@@ -82,7 +82,7 @@ class Cleaner:
         is_new = self._seen.execute("INSERT OR IGNORE INTO exact VALUES (?)", (digest,)).rowcount
         if not is_new:
             return "exact duplicate"
-        if self._near_duplicates and self._near_duplicates.is_repeat(start):
+        if self._near_duplicates and self._near_duplicates.is_repeat(head):
             return "near duplicate"
         return None
 
@@ -121,7 +121,7 @@ class _Draft:
     """What is known of the document that is being written."""
 
     digest: "hashlib._Hash"  # of the seed and its text
-    start: str = ""  # its first `JUDGED_CHARS`
+    head: str = ""  # its first `JUDGED_CHARS`
     chars: int = 0
     size_bytes: int = 0  # in the spool
     example: "Example | None" = None
@@ -138,13 +138,13 @@ class Spool:
         self,
         source: Source,
         settings: TextSettings,
-        stated: Format,
+        stated_format: Format,
         cleaner: Cleaner,
         path: Path,
         select: Select | None = None,
         inspect: Inspect = inspect_file,
     ) -> None:
-        """Read the source's files in the `stated` format, into scratch files named like `path`.
+        """Read the source's files in `stated_format`, into scratch files named like `path`.
 
         `select` picks the rows to read, and None reads all. `inspect` finds out each file's format.
         """
@@ -168,9 +168,9 @@ class Spool:
         self.skipped: Counter[str] = Counter()  # files, by the reason
         # What was inferred or mended, and in which files.
         self._notes: dict[str, list[str]] = defaultdict(list)
-        self._fill(settings, stated, cleaner)
+        self._fill(settings, stated_format, cleaner)
 
-    def _fill(self, settings: TextSettings, stated: Format, cleaner: Cleaner) -> None:
+    def _fill(self, settings: TextSettings, stated_format: Format, cleaner: Cleaner) -> None:
         """Read all files into the spool. Of a folder or a glob, skip those that are not text."""
         with (
             self._text_path.open("wb") as text_file,
@@ -179,7 +179,7 @@ class Spool:
         ):
             for file in self.source.files:
                 try:
-                    pieces = self._read(file, settings, stated)
+                    pieces = self._read(file, settings, stated_format)
                     self._add(pieces, text_file, index_file, cleaner, settings.split_seed)
                     self.files.add(file)
                 except NotText as error:
@@ -190,7 +190,7 @@ class Spool:
                     self._notes[f"skipped, as {error.kind}"].append(self.source.label(file))
                 bar.update()
 
-    def _read(self, file: Path, settings: TextSettings, stated: Format) -> Pieces:
+    def _read(self, file: Path, settings: TextSettings, stated_format: Format) -> Pieces:
         """Yield one file's documents, and record its format and its reader's notes."""
         label = self.source.label(file)
 
@@ -200,7 +200,7 @@ class Spool:
                 labels.append(label)
 
         try:
-            file_format = self._inspect(file, label, settings, stated, note)
+            file_format = self._inspect(file, label, settings, stated_format, note)
             yield from file_format.documents(file, label, note, self._select)
             self.formats.add(file_format.kind)
             if file_format.opener:
@@ -232,8 +232,8 @@ class Spool:
                 encoded = piece.encode()
             draft.digest.update(encoded)
             draft.chars += len(piece)
-            room_chars = JUDGED_CHARS - len(draft.start)
-            draft.start += piece[:room_chars]
+            room_chars = JUDGED_CHARS - len(draft.head)
+            draft.head += piece[:room_chars]
 
     def _end_document(
         self, draft: _Draft, text_file: BinaryIO, index_file: BinaryIO, cleaner: Cleaner, seed: int
@@ -246,7 +246,7 @@ class Spool:
         digest = draft.digest.digest()[:_DIGEST_BYTES]
         reason = example.reason_to_drop if example else None
         if not reason:
-            reason = cleaner.reason_to_drop(draft.start, draft.chars, digest)
+            reason = cleaner.reason_to_drop(draft.head, draft.chars, digest)
         if reason:
             self.dropped[reason] += 1
             text_file.seek(self.bytes)  # the next document is written over it

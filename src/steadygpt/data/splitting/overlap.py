@@ -71,7 +71,7 @@ def _short_documents(block: _Block, passage_tokens: int) -> Hashes:
 
 def refuse_heavy_overlap(corpus: Corpus) -> None:
     """Refuse a held-out set that is still largely in training, after any copies were taken out."""
-    if corpus.in_place:  # it has the user's own token files
+    if corpus.user_token_hashes:
         most_share = MOST_IN_TOKENS
         remedy = (
             "Token files are read in place, so the copies cannot be taken out. Write the files "
@@ -97,7 +97,7 @@ def _sample_passages(corpus: Corpus, part: Part, passage_tokens: int) -> Iterato
 
     A passage that the loss leaves out, like a chat's prompt, is skipped.
     """
-    part_tokens = len(corpus.held[part])
+    part_tokens = len(corpus.token_chains[part])
     spacing = math.ceil(part_tokens / SAMPLES)
     for block in _blocks(corpus, part, margin=passage_tokens):
         # A passage should start at each multiple of the spacing, counted through the whole part.
@@ -144,7 +144,7 @@ def _blocks(corpus: Corpus, part: Part, margin: int) -> Iterator[_Block]:
     The margins keep a passage whole where it crosses the border of two blocks.
     """
     end_of_text = corpus.tokenizer.end_of_text
-    for start_in_part in range(0, len(corpus.held[part]), _BLOCK_TOKENS):
+    for start_in_part in range(0, len(corpus.token_chains[part]), _BLOCK_TOKENS):
         margin_start_in_part = start_in_part - margin  # negative for the first block
         read_start = max(0, margin_start_in_part)
         read_end = start_in_part + _BLOCK_TOKENS + margin

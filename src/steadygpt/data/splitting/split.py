@@ -75,15 +75,15 @@ def divide_text(
     for split in to_divide:
         held_out_parts.update(split.held_out_shares(settings))
     links = Links(to_divide, database, len(held_out_parts))
-    rules = [_choose_rule(split, settings, links, source) for source, split in enumerate(to_divide)]
+    rules = [_choose_rule(split, settings, links, number) for number, split in enumerate(to_divide)]
 
     has_whole_documents = any(split.method == "documents" for split in to_divide)
     if has_whole_documents:
         from steadygpt.data.splitting import by_documents
 
         by_documents.hold_out_something(to_divide, rules, settings, links)
-    for source, split in enumerate(to_divide):
-        _place_documents(split, source, rules, links)
+    for number, split in enumerate(to_divide):
+        _place_documents(split, number, rules, links)
         split.sample_training(settings.max_train_bytes)
     if has_whole_documents:
         by_documents.require_held_out_documents(splits, settings)
@@ -125,7 +125,7 @@ def _like_leader(spool: Spool, document: Document, leader: Leader, rules: list[R
     return placed
 
 
-def _choose_rule(split: SplitSource, settings: TextSettings, links: Links, source: int) -> Rule:
+def _choose_rule(split: SplitSource, settings: TextSettings, links: Links, number: int) -> Rule:
     """Choose how to divide a source, and record the method and any notices in its split."""
     spool = split.spool
     val_share, test_share = settings.fractions(split.parts)
@@ -133,16 +133,18 @@ def _choose_rule(split: SplitSource, settings: TextSettings, links: Links, sourc
         return ByOffset([0, spool.bytes])  # all the text goes to training
 
     # `is_one_text` means a single plain text file, which "auto" cuts by position in any case.
-    has_many = spool.documents >= MIN_DOCUMENTS_FOR_AUTO and not spool.is_one_text
-    wants_documents = settings.split == "documents" or (settings.split == "auto" and has_many)
+    has_many_documents = spool.documents >= MIN_DOCUMENTS_FOR_AUTO and not spool.is_one_text
+    wants_documents = settings.split == "documents" or (
+        settings.split == "auto" and has_many_documents
+    )
     if spool.has_examples or wants_documents:  # an example, like a chat, is never cut
         from steadygpt.data.splitting.by_documents import choose_documents
 
         split.method = "documents"
-        return choose_documents(split, links.leaders(source), settings)
+        return choose_documents(split, links.leaders(number), settings)
 
     if settings.split != "interleaved":
-        rule = _cut_off_the_end(split, settings, links, source)
+        rule = _cut_off_the_end(split, settings, links, number)
         if rule:  # otherwise the end is unlike the rest, and the text is interleaved
             split.method = "cut"
             return rule

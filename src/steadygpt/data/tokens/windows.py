@@ -86,7 +86,7 @@ class WindowOrder:
         seed: Shuffles each source's windows. None leaves them in the text's order.
         weights: How often each source is drawn from. None draws each by its size.
         shift: Move the windows by part of a stride in each epoch, so that they begin elsewhere.
-        packed: The indices of the sources that hold examples, like chats, padded to whole windows.
+        example_sources: The indices of the sources with chats, padded to whole windows.
     """
 
     def __init__(
@@ -97,9 +97,9 @@ class WindowOrder:
         seed: int | None,
         weights: Sequence[float] | None = None,
         shift: bool = False,
-        packed: Collection[int] = (),
+        example_sources: Collection[int] = (),
     ) -> None:
-        if weights is None and not packed:  # then the sources are simply one text
+        if weights is None and not example_sources:  # then the sources are simply one text
             source_tokens = [sum(source_tokens)]
         self.seed = seed
 
@@ -109,7 +109,7 @@ class WindowOrder:
         self.shifts: list[bool] = []
         self.windows: list[int] = []  # how many it has
         for source, tokens in enumerate(source_tokens):
-            if source in packed:  # examples, padded to whole windows, which must not move
+            if source in example_sources:  # padded to whole windows, which must not move
                 self.strides.append(context_length)
                 self.shifts.append(False)
                 self.windows.append(tokens // context_length)

@@ -113,7 +113,8 @@ class AtomicCheckpointIO(CheckpointIO):
     def saves_in_background(self, contents: Any) -> bool:
         """Decide whether to copy the tensors in `contents`, and write them while training goes on.
 
-        With `auto`, that is done if it saves time and the copy fits into memory.
+        With `auto`, that is done if it saves time and the copy fits into memory. The copy's size is
+        then remembered, for judging the next one.
         """
         if not self.is_runs_own:  # a user's `trainer.save_checkpoint` must be done when it returns
             return False

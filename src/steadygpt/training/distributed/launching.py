@@ -34,12 +34,11 @@ _OF_ONE_MACHINE = (
 
 
 @contextmanager
-def joined(trainer: Trainer, transfers: bool = False) -> Iterator[None]:
+def joined(trainer: Trainer, is_remote: bool = False) -> Iterator[None]:
     """Start any other processes of the job, and stay joined to them for the block.
 
     `trainer.fit` would do this itself, too late for the processes to agree on a run folder.
-    `transfers` says that the run's folder is remote, so the others must be able to wait for long
-    downloads and uploads by the first process.
+    With a remote folder, the others must wait out the first process's long downloads and uploads.
     """
     if not isinstance(trainer.strategy, ParallelStrategy):  # a single process
         yield
@@ -48,7 +47,7 @@ def joined(trainer: Trainer, transfers: bool = False) -> Iterator[None]:
 
     process_group.start_processes(trainer)
     process_group.join(trainer)
-    if transfers:
+    if is_remote:
         distributed.allow_slow_waits()
     try:
         yield

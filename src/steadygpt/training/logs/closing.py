@@ -45,15 +45,15 @@ def print_interruption(run: "Run", folder: RunFolder, interruption: Interrupted)
 
 def print_summary(run: "Run", folder: RunFolder, sample: str, closing: Closing) -> None:
     """Print how the run ended, its best scores, a sample, and the commands to try next."""
-    record = require(run.trainer, Recorder).progress  # the status and best step, as in `run.json`
-    print(f"\n{_describe_ending(run, record)}")
+    progress = require(run.trainer, Recorder).progress  # the status and best step, as in `run.json`
+    print(f"\n{_describe_ending(run, progress)}")
 
     skipped = skipped_steps_of(run.trainer)
     if skipped and skipped.count:
-        print(row("Skipped", skipped.describe(record["step"])))
+        print(row("Skipped", skipped.describe(progress["step"])))
     print_rows(closing.events)
-    if record["best_step"] is not None:
-        _print_best(run, folder, record)
+    if progress["best_step"] is not None:
+        _print_best(run, folder, progress)
     sample_lines = [line for line in sample.strip().splitlines() if line]
     if sample_lines:
         wrapped = [textwrap.fill(line, _SAMPLE_WIDTH) for line in sample_lines]
@@ -63,7 +63,7 @@ def print_summary(run: "Run", folder: RunFolder, sample: str, closing: Closing) 
     if folder.last.exists():
         _print_command_to_try(run, folder)
         if closing.offers_training_on:  # true unless an add-on advises against training longer
-            flags = _flags_to_train_on(run, record)
+            flags = _flags_to_train_on(run, progress)
             print(row("Train on", resume_command(folder.last, run.settings, *flags)))
     print_rows(closing.commands)
     if run.trainer.loggers:

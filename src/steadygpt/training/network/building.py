@@ -72,12 +72,14 @@ def architecture_from(settings: Mapping[str, Any]) -> Architecture:
     return Architecture(**values)
 
 
-def check_network_settings(settings: Mapping[str, Any], own: Any, is_new_run: bool = False) -> None:
+def check_network_settings(
+    settings: Mapping[str, Any], network_class: Any, is_new_run: bool = False
+) -> None:
     """Refuse settings from which no network can be built. It needs no data, and builds nothing.
 
-    `own` is the user's class of `model.network`, if there is one.
+    `network_class` is the user's class of `model.network`, if there is one.
     """
-    is_gpt = not own or takes_shape(own)  # our GPT, or a subclass that takes an `Architecture`
+    is_gpt = not network_class or takes_shape(network_class)  # our GPT, or a subclass
     for addon in seams.addons_with(AddsAdapters):  # LoRA checks its own settings
         addon.check_settings(settings, is_gpt, is_new_run)
     if not is_gpt and (settings["init_from"] or settings["activation_checkpointing"]):
@@ -87,11 +89,11 @@ def check_network_settings(settings: Mapping[str, Any], own: Any, is_new_run: bo
         )
 
 
-def check_shape_settings(settings: Mapping[str, Any], own: Any) -> None:
+def check_shape_settings(settings: Mapping[str, Any], network_class: Any) -> None:
     """Refuse sizes that do not fit together, if a new GPT is to be built from them."""
     if settings["init_from"]:  # the sizes come from that model
         return
-    is_gpt = not own or takes_shape(own)  # `own` is the user's network class, if any
+    is_gpt = not network_class or takes_shape(network_class)
     if is_gpt:
         architecture_from(settings)  # an `Architecture` checks its sizes as it is made
 
@@ -107,28 +109,29 @@ class WeightsSource:
 
 
 def build_network(
-    settings: MutableMapping[str, Any], own: Any, family: Mapping[str, Any] | None = None
+    settings: MutableMapping[str, Any], network_class: Any, family: Mapping[str, Any] | None = None
 ) -> tuple[Any, WeightsSource]:
     """Build the network, with any LoRA adapters. Return it and the source of its first weights.
 
-    `own` is the user's class of `model.network`, if any. `family` is a checkpoint's description of
+    `network_class` is the user's `model.network`, if any. `family` is a checkpoint's description of
     a transformers model, which is built without weights for the checkpoint to fill in. `settings`
-    are updated with the sizes of any model of `init_from`.
+    are updated with the sizes of any model of `init_from`, and with any `family`.
     """
-    check_network_settings(settings, own)
+    check_network_settings(settings, network_class)
     network: GPT | FamilyNetwork
     with stopwatch.during("building"):
-        if own and not takes_shape(own):  # it is not a GPT that takes an `Architecture`
-            return own(settings["vocab_size"], settings["context_length"]), WeightsSource()
+        if network_class and not takes_shape(network_class):  # it is no GPT
+            network = network_class(settings["vocab_size"], settings["context_length"])
+            return network, WeightsSource()
         if settings["init_from"]:
             from steadygpt.training.network.from_base import build_from_base
 
-            network, source = build_from_base(settings, own)
+            network, source = build_from_base(settings, network_class)
         elif family:
             network = Family(**family).build()
             source = WeightsSource()
         else:
-            network, source = _build_from_scratch(architecture_from(settings), own)
+            network, source = _build_from_scratch(architecture_from(settings), network_class)
         if isinstance(network, FamilyNetwork):
             settings["family"] = asdict(network.shape)
         for addon in seams.addons_with(ChangesNetwork):

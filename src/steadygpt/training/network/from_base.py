@@ -10,7 +10,12 @@ import torch
 from torch import Tensor
 
 from steadygpt.inference.base_model import starting_weights, starting_weights_for
-from steadygpt.inference.loading import conventions_of, open_model, other_network, require_itself
+from steadygpt.inference.loading import (
+    conventions_of,
+    open_model,
+    other_network,
+    require_recorded_logits,
+)
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.family import Family, FamilyNetwork
 from steadygpt.model.gpt import GPT
@@ -62,11 +67,10 @@ def build_from_base(
     weights = _weights_for(gpt, base, shape)
     if is_large_enough_to_defer(shape):
         source.deferred = weights
-        # `require_itself` refuses a network that does not give the base's recorded logits.
-        source.check = partial(require_itself, base)
+        source.check = partial(require_recorded_logits, base)
     else:
         gpt.materialize(weights())
-        require_itself(base, gpt)
+        require_recorded_logits(base, gpt)
     return gpt, source
 
 
@@ -81,7 +85,7 @@ def _build_family(
 
     network = family.build()
     network.load_state_dict(starting_weights_for(network, base))
-    require_itself(base, network)  # it must give the base's recorded logits
+    require_recorded_logits(base, network)
     return network
 
 

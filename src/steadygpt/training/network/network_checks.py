@@ -111,10 +111,10 @@ class NetworkChecks(Callback):
         # A resumed network was tried when its run began. Its checkpoint's recorded logits show
         # that it is still the same.
         if not loop.is_resuming(trainer):
-            reason = _try_network(trainer, pl_module)
-            self.not_made = {"causality": reason} if reason else {}
-            if reason and trainer.is_global_zero:
-                log.warning("Whether the network looks ahead was not checked: it %s.", reason)
+            obstacle = _check_causality(trainer, pl_module)
+            self.not_made = {"causality": obstacle} if obstacle else {}
+            if obstacle and trainer.is_global_zero:
+                log.warning("Whether the network looks ahead was not checked: it %s.", obstacle)
         if fast_paths and trainer.is_global_zero:
             for name, reason in fast_paths.left_out.items():
                 log.warning("A fast path is left out: %s, since %s.", PATHS[name], reason)
@@ -207,7 +207,7 @@ def _context_length(trainer: Trainer, module: Any) -> int:
     return text.context_length if text else module.hparams["context_length"]
 
 
-def _try_network(trainer: Trainer, module: Any) -> str | None:
+def _check_causality(trainer: Trainer, module: Any) -> str | None:
     """Refuse a network that looks ahead. Return the reason if the check could not be made.
 
     None means that the network has passed, or is not meant to predict the next token. Our own GPT

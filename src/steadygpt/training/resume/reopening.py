@@ -85,8 +85,8 @@ def _report_if_ended(run: "Run", checkpoint: Checkpoint, folder: RunFolder | Non
     early_stopping = run.callback(ResumableEarlyStopping)
     patience = early_stopping.patience if early_stopping else math.inf
     rebuild_facts = partial(_facts_from_checkpoint, run, checkpoint)  # if `run.json` is lost
-    # `ending_of` prints why the run has ended, and returns the progress entries of `run.json`.
-    ending = resuming.ending_of(checkpoint, folder, run.state.length.steps, patience, rebuild_facts)
+    steps = run.state.length.steps
+    ending = resuming.conclude_if_ended(checkpoint, folder, steps, patience, rebuild_facts)
     if not ending:
         return False
 

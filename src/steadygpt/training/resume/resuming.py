@@ -31,22 +31,21 @@ from steadygpt.training.state import state_of
 log = logging.getLogger(__name__)
 
 
-def ending_of(
+def conclude_if_ended(
     checkpoint: Checkpoint,
     folder: RunFolder | None,
     steps: int,
     patience: float,
-    facts: Callable[[], dict[str, Any]],
+    rebuild_facts: Callable[[], dict[str, Any]],
 ) -> dict[str, Any] | None:
-    """Find out whether a resumed run has ended already. Return None if it has steps left to train.
+    """If a resumed run has ended already, print why, and repair what a kill left out of date.
 
-    Otherwise print why it has ended, repair a `run.json` that a kill left out of date, and return
-    that file's entries on the run's progress.
+    Return the entries of `run.json` on its progress, or None if it has steps left to train.
 
     Args:
         steps: The run's length, as it is planned now.
         patience: The patience of early stopping, as it is set now.
-        facts: Makes the rest of `run.json`, in case that has been lost.
+        rebuild_facts: Makes the rest of `run.json`, in case that has been lost.
     """
     record = read_record(folder) if folder else {}
     if folder and _is_replaced(checkpoint):
@@ -54,24 +53,27 @@ def ending_of(
 
     # How far the run came, and for how many validations it had waited for a new best.
     step = checkpoint.step
-    waited = checkpoint.callback_state(EARLY_STOPPING_STATE).get("wait_count", 0)
+    stale_validations = checkpoint.callback_state(EARLY_STOPPING_STATE).get("wait_count", 0)
     # If the run has ended and its last.ckpt has been pruned, only the record knows how far it came.
     if folder and pruned_ending(checkpoint):
         step = record["step"]
         if record["status"] == "early_stopped":  # so it had waited for its whole patience
-            waited = record["config"].get("early_stopping", {}).get("patience") or waited
+            stale_validations = (
+                record["config"].get("early_stopping", {}).get("patience") or stale_validations
+            )
 
     status: Status
     if step >= steps:
         status = "finished"
         reason = f"This run has already finished, at step {step:,}."
         remedy = "raise trainer.max_steps or trainer.max_epochs"
-    elif waited >= patience:
+    elif stale_validations >= patience:
         status = "early_stopped"
         reason = (
-            f"This run stopped early at step {step:,}, after {waited} validations with no new best."
+            f"This run stopped early at step {step:,}, "
+            f"after {stale_validations} validations with no new best."
         )
-        remedy = f"set --early_stopping.patience above {waited}"
+        remedy = f"set --early_stopping.patience above {stale_validations}"
     else:
         require_optimizer(checkpoint)
         if step > checkpoint.step:
@@ -85,7 +87,7 @@ def ending_of(
         make_last_checkpoint(folder, checkpoint)
         if not record:
             log.info("Wrote %s again, from the checkpoint.", display.short(folder.record))
-        write_record(folder, (record or facts()) | ending)
+        write_record(folder, (record or rebuild_facts()) | ending)
     print(f"{reason} To train on, {remedy}.")
     return ending
 

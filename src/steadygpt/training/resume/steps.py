@@ -164,8 +164,8 @@ class Steps(Callback):
 
             # The stream has worked out at which window the sources' weights change, or augmentation
             # ends. A new step size moves those windows, so the stream must then be started again.
-            depends_on_plan = stream.has_weight_changes or stream.augmented_share
-            if depends_on_plan and state.length != length_in_stream:
+            depends_on_step_size = stream.has_weight_changes or stream.augmented_share
+            if depends_on_step_size and state.length != length_in_stream:
                 length_in_stream = state.length
                 batches = stream.batches(trainer, state.length, skipped_windows, loader_state)
 

@@ -47,7 +47,7 @@ class _Windows(Dataset[Item]):
         self.context_length = context_length
         # Examples, like chats, are padded to a window each. Plain text has None here.
         self.examples = corpus.example_windows(part, context_length)
-        self.tokens = self.examples or corpus.held[part]  # `held` has the open token files
+        self.tokens = self.examples or corpus.token_chains[part]
         self.sizes = [source.parts[part].tokens for source in corpus.card.sources]
         if self.examples:
             self.sizes = self.examples.sizes  # with their padding

@@ -292,7 +292,7 @@ class TextOnDisk:
             seed=None,  # the sampler shuffles
             weights=weights,
             shift=self.shift_windows,
-            packed=example_sources,  # these are padded to whole windows, which must not shift
+            example_sources=example_sources,
         )
         # A source has the size 0 if all its text is held out, so nothing can be drawn from it.
         if weights and 0 in sizes:
@@ -347,7 +347,7 @@ class TextOnDisk:
     def check_text(self, part: Part) -> None:
         """Refuse a held-out set that is missing, or too short to be scored."""
         # A test set is split off by a fraction, or has tokens (`held`) from files of its own.
-        if part == "test" and not (self.reading.test_fraction or self.corpus.held[part]):
+        if part == "test" and not (self.reading.test_fraction or self.corpus.token_chains[part]):
             raise UserError(
                 "This run holds out no test set. Train with --data.test_fraction 0.05, "
                 "name one with --data.test_path, or use validate."

@@ -61,9 +61,9 @@ def _readers_of(stored: Extras, settings: TextSettings) -> list[Reader]:
     revisions = tuple(source["revision"] for source in sources if source.get("revision"))
     readers = [replace(reader, revisions=revisions) for reader in readers]
     # A folder may have gained files, like the run's own log. First try the files listed back then.
-    listed = stored.get("listed_files")
-    if listed:
-        return [replace(reader, listed=listed) for reader in readers] + readers
+    file_ids = stored.get("listed_files")
+    if file_ids:
+        return [replace(reader, file_ids=file_ids) for reader in readers] + readers
     return readers
 
 
