@@ -109,7 +109,6 @@ def saved_config(request: Request, checkpoint: Checkpoint) -> Namespace:
     saved = restorable_settings(
         checkpoint, parser_keys, keys_of_user_classes, left_at_default, training=is_fit
     )
-    # Warn of saved settings that no longer exist in the code, or refuse to resume without them.
     check_lost_settings(checkpoint, requested, is_resumed=is_fit and not request.is_branch)
 
     # The checkpoint also records how its text was read. That fills in any `data.*` not in `saved`.

@@ -196,7 +196,6 @@ def _find_checkpoint(request: Request) -> None:
     if config.get("name") is not None:
         from steadygpt.runs.names import check_name
 
-        # `check_name` refuses a name that another run has. The resumed run may keep its own name.
         resumed_run = None
         if request.checkpoint and not request.is_branch:
             resumed_run = RunFolder.holding(request.checkpoint.path)  # None if it is in no run

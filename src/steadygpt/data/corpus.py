@@ -142,7 +142,6 @@ class Corpus:
         """Fill in the card's totals, each source's share of training, and the tokens' hash."""
         card = self.card
         for part in PARTS:
-            # Sum each field of `Amount` over the sources.
             amounts = [astuple(source.parts[part]) for source in card.sources]
             field_totals = [sum(counts) for counts in zip(*amounts, strict=True)]
             card.parts[part] = Amount(*field_totals)

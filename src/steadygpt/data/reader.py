@@ -277,7 +277,7 @@ def arrange(
     for number, division in texts.items():
         spool_of = spools[number]
         parts_with_text = [part for part in PARTS if spool_of[part].documents]
-        if not parts_with_text:  # `require_text` raises, and says why the files gave no text
+        if not parts_with_text:  # refuse the source, with the reason why its files gave none
             for part in PARTS:
                 if spool_of[part].source.files:
                     spool_of[part].require_text()

@@ -34,14 +34,13 @@ class _CountedText:
         """Yield the model's opening tokens and then the text's, and keep the counts up to date."""
         tokenizer = self._tokenizer
         yield np.array(tokenizer.opening, np.int64)  # like a BOS token. It may be empty
-        # `byte_count` is the size of the text read since the previous block of ids.
-        for ids, byte_count in encode_stream(tokenizer, self._pieces, self._note_lost):
+        for ids, block_bytes in encode_stream(tokenizer, self._pieces, self._note_lost):
             is_first_block = self.token_count == 0
             if is_first_block and not tokenizer.opening:
                 # Nothing predicts the first token, so it is not scored and its bytes do not count.
                 first_token_bytes = len(tokenizer.decode(ids[:1]).encode())
                 self.byte_count -= first_token_bytes
-            self.byte_count += byte_count
+            self.byte_count += block_bytes
             self.token_count += len(ids)
             yield ids
 

@@ -53,7 +53,6 @@ class Probe:
 
         `rounding` is the relative error to expect in them, which later comparisons allow for.
         """
-        # Shorten the sequence so that its logits (length, vocab_size) stay within `MOST_LOGITS`.
         length = max(1, min(length, MOST_TOKENS, MOST_LOGITS // vocab_size))
         generator = torch.Generator().manual_seed(0)
         tokens = torch.randint(vocab_size, (length,), generator=generator, device="cpu").tolist()

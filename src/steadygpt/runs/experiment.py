@@ -114,7 +114,6 @@ class Experiment:
         for name, criterion in self.criteria.items():
             if criterion and run_request.get(name, criterion) != criterion:
                 differences.append(Change(name, run_request[name], criterion))
-        # Compare the settings themselves.
         saved = self.defaults | flatten(checkpoint.extras.get("settings", {}))
         for key in self._compared_keys(set(run_request.get("stated", ()))):
             if not is_same(saved.get(key), self.settings[key]):

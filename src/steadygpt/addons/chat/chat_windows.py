@@ -52,7 +52,6 @@ class SourceWindows:
         """
         start_in_source, size = self.layout[window, side].tolist()
         start_in_chain = self.first_token + start_in_source
-        # `read` returns a row for each start that it is given, so [0] is the only row.
         ids = self.tokens.read([start_in_chain], size)[0].astype(np.int64)
         is_scored = self.mask.read([start_in_source], size)[0] == SCORED
         is_scored[0] = False  # no earlier token in the window could predict it

@@ -229,7 +229,6 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, start_token: i
     writer.add_token_list(texts)
     writer.add_token_types(types)
     writer.add_token_merges(merge_pairs(spec) or [_DUMMY_MERGE])  # llama.cpp needs at least one
-    # `opening` has the tokens that go before every text, like Llama's BOS. It may be empty.
     writer.add_bos_token_id(tokenizer.opening[0] if tokenizer.opening else start_token)
     writer.add_add_bos_token(bool(tokenizer.opening))
 

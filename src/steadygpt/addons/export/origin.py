@@ -45,7 +45,6 @@ def origin_of(model: StoredModel) -> Origin:
     """Return the hub model and the licence that an export of this model credits."""
     if not isinstance(model, Checkpoint):  # not trained here, so the model itself is the base
         return origin_as_base(model)
-    # `extras` is what steadygpt adds to Lightning's checkpoint.
     note = model.extras.get("request", {}).get(NOTE)  # the origin, as stored when the run began
     origin = Origin(**note) if note else _origin_without_note(model)
     if origin.hub_name and not origin.licence:

@@ -67,7 +67,6 @@ def write_adapter(checkpoint: StoredModel, folder: Path, scorer: Scorer, title: 
     frozen = {name: weight for name, weight in stored_weights.items() if not is_adapter(name)}
     family = checkpoint.family  # None for our GPT. It describes any other model, like a Gemma
     shape = family or checkpoint.architecture
-    # `layout` has the base model's weights and the adapters under transformers' names.
     layout = (
         layout_of_family(checkpoint, family, frozen)
         if family

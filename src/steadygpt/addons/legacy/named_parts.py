@@ -59,7 +59,6 @@ def divide(training: list[Source], validation: list[Source]) -> list[Division]:
         if is_all_held_out:
             parts_with_own_source.update(held_out_files.values())
 
-    # Each `Division` is told which sets other sources supply, and which of them the user named.
     parts_elsewhere = frozenset(parts_with_own_source)
     divisions = []
     for source, held_out_files in sources_and_held_out:

@@ -75,7 +75,6 @@ def _add_absent_text(plan: Plan, data: TextDataModule) -> None:
     """Fill in the sources and the held-out sizes for a text that is not on this machine."""
     assert plan.unique_tokens  # the text's length in tokens, as the user stated it
     reading = data.text.reading  # the settings for reading and splitting the text
-    # `Place` prints a path or URL without any password or query.
     names = [f"{Place(path)} (not at hand, so not measured)" for path in reading.paths]
     # Map each source's name to its share of the mix, or to None if no weights are set.
     plan.sources = dict(zip_longest(names, data.settings.weights or []))

@@ -290,7 +290,6 @@ def _score_text(
 def _whole_text(spools: list[Spool]) -> Pieces:
     """Yield the text of every document of every source, in pieces. Each call starts anew."""
     for spool in spools:
-        # `read` takes a list of (start, end) ranges for each document. Here it is the whole of it.
         ranges_by_document = ([(document.start, document.end)] for document in spool.index())
         yield from spool.read(ranges_by_document)
 

@@ -69,8 +69,7 @@ def recognize(file: TextIO, path: Path, label: str, settings: TextSettings, note
     if head.lstrip().startswith(("{", "[")):
         from steadygpt.data.reading.json_parsing import first_json
 
-        # `first_json` gives the first record, or None if the text only begins like JSON.
-        if isinstance(first_json(file), dict | str):
+        if isinstance(first_json(file), dict | str):  # None if it only begins like JSON
             return "jsonl"
     if suffix in (".csv", ".tsv") or _is_table(head, settings):
         return "csv"

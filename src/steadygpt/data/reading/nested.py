@@ -77,10 +77,8 @@ def lacks_roles(record: Any) -> bool:
     if not messages or not all(isinstance(message, dict) for message in messages):
         return False
     fields = {name.lower() for message in messages for name in message}
-    # A turn is {role, content}, or ShareGPT's {from, value}.
     is_sharegpt = "from" in fields and bool(fields & {"value", "content"})
-    has_roles = "role" in fields or is_sharegpt
-    return not has_roles
+    return "role" not in fields and not is_sharegpt
 
 
 def refusing_unread_text(records: Records, label: str, field: str, note: Note) -> Records:

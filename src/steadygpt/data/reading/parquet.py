@@ -51,7 +51,6 @@ def _columns_to_read(table: Any, label: str, settings: TextSettings) -> list[str
         if leaf.path != leaf.name and leaf.logical_type.type == "STRING"
     ]
     if field not in names:
-        # Chats need no text field, and `field` may be a path to nested strings.
         has_chats_or_nested_text = settings.takes_as_example(names) or nested_strings
         if settings.is_field_stated and not has_chats_or_nested_text:
             raise UserError(f"{label}: {no_such_field(field, names)}")

@@ -233,7 +233,6 @@ class _Tally:
         """
         copies = set()
         for inner, repeats_by_outer in self._repeated_chars.items():
-            # Compare the inner route with the outer route that it repeats most.
             outer, shared_chars = repeats_by_outer.most_common(1)[0]
             inner_chars = self.chars[inner]
             outer_chars = self.chars[outer]

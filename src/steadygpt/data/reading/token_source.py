@@ -193,7 +193,6 @@ class TokenSource:
         # Ids do not tell which tokenizer made them, but the user can see that from their text.
         all_tokens = TokenChain(all_segments)
         if len(all_tokens) > 0:
-            # `read` takes a list of starts, and returns one row of tokens for each start.
             text = self.tokenizer.decode(all_tokens.read([0], _SHOWN_TOKENS)[0])
             card.notes.append(f"{self.source.name}: with this tokenizer it begins {text!r}.")
         return card, hashes
@@ -243,7 +242,6 @@ def _ranges(
     The training files come first, then the validation files, then the test files. `token_counts`
     has the number of tokens in each part's own files.
     """
-    # Cut the fractions from the end of the training files.
     train_files_end = token_counts["train"]
     val_start = int(train_files_end * (1 - val_fraction - test_fraction))
     test_start = int(train_files_end * (1 - test_fraction))

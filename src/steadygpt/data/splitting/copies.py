@@ -49,7 +49,6 @@ def remove_held_out_passages(splits: list[SplitSource], has_other_training: bool
     is what `has_other_training` says.
     """
     bytes_before = sum(split.sizes["train"] for split in splits)
-    # Lines are compared only with files that the user has named as held out.
     if any(split.is_held_out for split in splits):
         from steadygpt.data.splitting.named_copies import remove_named_lines
 

@@ -240,7 +240,6 @@ class _Folder:
         # in `wiki.train.raw`, and a plain twin in `wiki.raw`.
         self.train_twins = {name.rest for name in training}
         self.plain_twins = {name.rest for name in self.names if not name.word}
-        # For each suffix, how many names speak of a set, and how many do not.
         self.set_names_by_suffix = Counter(name.suffix for name in self.names if name.word)
         self.plain_names_by_suffix = Counter(name.suffix for name in self.names if not name.word)
 

@@ -132,12 +132,10 @@ def _choose_rule(split: SplitSource, settings: TextSettings, links: Links, numbe
     if not (val_share or test_share) or not spool.documents:
         return ByOffset([0, spool.bytes])  # all the text goes to training
 
-    # `is_one_text` means a single plain text file, which "auto" cuts by position in any case.
     has_many_documents = spool.documents >= MIN_DOCUMENTS_FOR_AUTO and not spool.is_one_text
-    wants_documents = settings.split == "documents" or (
-        settings.split == "auto" and has_many_documents
-    )
-    if spool.has_examples or wants_documents:  # an example, like a chat, is never cut
+    auto_picks_documents = settings.split == "auto" and has_many_documents
+    # An example, like a chat, is never cut.
+    if spool.has_examples or settings.split == "documents" or auto_picks_documents:
         from steadygpt.data.splitting.by_documents import choose_documents
 
         split.method = "documents"

@@ -59,7 +59,6 @@ def apply_changed_settings(
         scheduler = config.scheduler
         if type(scheduler) is LambdaLR:
             step = saved["last_epoch"]  # torch's name for a scheduler's count of steps
-            # `lr_lambdas` has a function for each group, which maps a step to a factor.
             for group, factor in zip(saved_groups, scheduler.lr_lambdas, strict=False):
                 group["lr"] = group["initial_lr"] * factor(step)
 

@@ -71,7 +71,6 @@ def _warn_of_surprises(run: "Run", folder: RunFolder) -> None:
     if notice:
         log.warning(notice)
     is_root_stated = run.settings["trainer"]["default_root_dir"]
-    # `run.root` is that setting as a path.
     if is_root_stated and not folder.path.resolve().is_relative_to(run.root.resolve()):
         log.warning(
             "A run resumes in its own folder, so trainer.default_root_dir has no effect. "

@@ -402,7 +402,6 @@ def _sources_without_window(
     sources: list[SourceCard], sizes: list[int], order: WindowOrder
 ) -> list[SourceCard]:
     """Return the first source that is too short for a window, or all if they are so together."""
-    # `order.windows` has a count for each source, or one count for all of them together.
     has_count_for_each_source = len(order.windows) > 1
     if has_count_for_each_source:
         for source, size, window_count in zip(sources, sizes, order.windows, strict=True):
