@@ -25,7 +25,7 @@ from steadygpt.support.devices import (
 from steadygpt.support.display import counted
 
 # In a narrower network, casting costs about what the products gain. That width is lower where
-# attention too is quicker in bf16, but stays above gpt_small.yaml's, which is plain fp32 on any CPU.
+# attention too is quicker in bf16, but leaves gpt_small.yaml in plain fp32 on any CPU.
 BF16_CPU_WIDTH = 80 if HAS_QUICK_BF16_PRODUCTS else 112
 
 log = logging.getLogger(__name__)
