@@ -81,7 +81,7 @@ def summed_nats(
 
     The model reads windows of `context_length` tokens, whose starts are `stride` tokens apart.
     `advance` is called with the number of tokens that each batch has scored, to show progress.
-    `opening` is what the model expects at the start of any text, like a BOS token. It may be empty.
+    `opening` is what the model expects before any text: nothing, or tokens that begin with a BOS.
     """
     device = next(network.parameters()).device
     tokens_per_batch = CPU_TOKENS_PER_BATCH if device.type == "cpu" else TOKENS_PER_BATCH
@@ -96,9 +96,11 @@ def summed_nats(
         for row, window in enumerate(batch):
             targets[row, : -window.new_targets] = PADDING  # the loss ignores these
         if opening:
-            # Every window must start as a text does. That token is not text, so it is not scored.
+            # The model needs its BOS at the start of each window. As in training, that token
+            # replaces the first input, so that the window keeps its length.
             opening_token = opening[0]
             inputs[:, 0] = opening_token
+            # Where the text itself has a BOS, that is a marker with no bytes, and is not scored.
             targets[targets == opening_token] = PADDING
         total_nats += summed_loss(network, inputs, targets).item()
         scored_tokens = int((targets != PADDING).sum())

@@ -455,6 +455,6 @@ def tokenizer_of(module: LightningModule) -> tuple[Tokenizer | None, int]:
     if text:
         return text.corpus.tokenizer, text.corpus.start_token()
 
-    from steadygpt.training.text.own_tokenizer import tokenizer_without_text
+    from steadygpt.training.text.own_tokenizer import tokenizer_without_corpus
 
-    return tokenizer_without_text(module)
+    return tokenizer_without_corpus(module)

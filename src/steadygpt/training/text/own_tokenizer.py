@@ -1,4 +1,4 @@
-"""The tokenizer of a module whose data is the user's own, or that has no data."""
+"""The tokenizer of a module that has the user's own DataModule, or none."""
 
 from typing import Any
 
@@ -9,24 +9,30 @@ from steadygpt.data.tokens.tokenizer import Tokenizer
 from steadygpt.data.tokens.vocabularies import LEARNED
 from steadygpt.training.loop import trainer_of
 
+FIRST_TOKEN = 0  # the one id that every network has an embedding for
 
-def tokenizer_without_text(module: LightningModule) -> tuple[Tokenizer | None, int]:
-    """Return the data module's tokenizer, or else the model's, and the token to generate from."""
-    # Without one from the data, a model keeps the tokenizer of its `init_from` or its checkpoint.
-    source = getattr(module, "weights_source", None)
+
+def tokenizer_without_corpus(module: LightningModule) -> tuple[Tokenizer | None, int]:
+    """Find the tokenizer of a module that has no corpus of `TextDataModule`'s to take it from.
+
+    Return it, or None, and the token that generation starts from when there is no prompt.
+    """
     tokenizer = _tokenizer_in(getattr(trainer_of(module), "datamodule", None))
-    if tokenizer is None and source and source.tokenizer:
-        tokenizer = Tokenizer(source.tokenizer)
+    # Without one from the data, a model keeps the tokenizer of its `init_from` or its checkpoint.
+    weights_source = getattr(module, "weights_source", None)
+    if tokenizer is None and weights_source and weights_source.tokenizer:
+        tokenizer = Tokenizer(weights_source.tokenizer)
     if tokenizer is None:
-        return None, 0
-    if source and source.conventions:  # that model's special tokens and chat template
-        return tokenizer.with_conventions(source.conventions), source.conventions.start_token
+        return None, FIRST_TOKEN
+    conventions = weights_source and weights_source.conventions  # its special tokens and template
+    if conventions:
+        return tokenizer.with_conventions(conventions), conventions.start_token
 
     # Start from the end-of-text token, if the network has an embedding for it. It has none if
     # `Tokenizer` had to add that token to the user's vocabulary.
     network_vocab_size = module.hparams.get("vocab_size", tokenizer.vocab_size)
-    start_token = tokenizer.end_of_text if tokenizer.end_of_text < network_vocab_size else 0
-    return tokenizer, start_token
+    has_embedding = tokenizer.end_of_text < network_vocab_size
+    return tokenizer, tokenizer.end_of_text if has_embedding else FIRST_TOKEN
 
 
 def _tokenizer_in(data: object) -> Tokenizer | None:
