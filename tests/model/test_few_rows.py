@@ -26,11 +26,10 @@ def test_a_few_rows_give_the_plain_product(shape, threads, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "mkl", "sliced"),
-    [("AMD EPYC", True, True), ("AMD EPYC", False, False), ("Intel Xeon 2.60GHz", True, False)],
+    ("amd", "mkl", "sliced"), [(True, True, True), (True, False, False), (False, True, False)]
 )
-def test_the_weights_are_sliced_only_where_that_is_quicker(name, mkl, sliced, monkeypatch):
-    monkeypatch.setattr(few_rows, "device_name", lambda device: name)
+def test_the_weights_are_sliced_only_where_that_is_quicker(amd, mkl, sliced, monkeypatch):
+    monkeypatch.setattr(few_rows, "IS_AMD", amd)
     monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: mkl)
     assert few_rows.reads_with_one_core.__wrapped__() == sliced
 

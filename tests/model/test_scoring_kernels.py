@@ -36,6 +36,7 @@ def test_a_long_text_has_the_same_loss_with_and_without_gradients(monkeypatch):
 @torch.no_grad()
 def test_the_loss_by_tiles_is_torchs_cross_entropy(scored_rows, logit_size, monkeypatch):
     monkeypatch.setattr(products, "IS_AMD_WITH_AVX512", torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(products, "IS_AMD", True)
     monkeypatch.setattr(scoring, "LARGE_VOCABULARY", 2000)
     torch.manual_seed(0)
     head = kernels.Head(16, 2100, bias=False)

@@ -15,7 +15,8 @@ import torch
 from torch import ScriptObject, Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from steadygpt.support.devices import device_name, memory_bytes
+from steadygpt.model.kernels.products import IS_AMD
+from steadygpt.support.devices import memory_bytes
 
 # A linear layer with so few rows of input and so many weights spends its time reading them.
 FEW_ROWS = 8
@@ -44,7 +45,7 @@ def reads_with_one_core() -> bool:
 
     On Intel's it uses them all, and `_sliced_product` would halve the speed.
     """
-    return torch.backends.mkl.is_available() and "AMD" in device_name(torch.device("cpu"))
+    return torch.backends.mkl.is_available() and IS_AMD
 
 
 def is_bound_by_reading(x: Tensor, weight: Tensor) -> bool:

@@ -13,10 +13,11 @@ from torch import Tensor
 from steadygpt.support.devices import CPU, device_name
 
 FEWEST_MULTIPLY_ADDS = 2**23  # in a smaller product, oneDNN's set-up costs more than it saves
-# The kind of CPU on which the quicker ways were measured. It is a constant, since the compiler
-# cannot trace these questions.
+# The kinds of CPU on which the quicker ways were measured. They are constants, since the compiler
+# cannot trace these questions. On an AMD CPU without AVX-512, MKL is the quicker of the two.
+IS_AMD = "AMD" in device_name(CPU)
 IS_AMD_WITH_AVX512 = (
-    "AMD" in device_name(CPU)
+    IS_AMD
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and torch.backends.mkldnn.is_available()
 )

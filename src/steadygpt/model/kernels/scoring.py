@@ -1,6 +1,6 @@
 """Attention and the head's loss in fp32 where no gradient is needed, as in scoring and validation.
 
-Both are for the CPUs on which `products` takes oneDNN, and both work on one small slice at a time.
+Both work on one small slice at a time, which stays in the CPU's cache.
 """
 
 import torch
@@ -58,9 +58,11 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def suits_head_loss(features: Tensor, weight: Tensor) -> bool:
     """Tell whether this file's `head_loss` is quicker than the one that training uses."""
     return (
-        not torch.is_grad_enabled()
+        products.IS_AMD
+        and features.is_cpu
         and len(weight) >= LARGE_VOCABULARY
-        and products.suits_onednn(features, weight.T)
+        and features.dtype == weight.dtype == torch.float32
+        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
     )
 
 
