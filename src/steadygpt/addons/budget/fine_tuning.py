@@ -168,7 +168,7 @@ def _choose_step_size(recipe: Recipe, tokens: float, processes: int) -> None:
     fitted_batch_size = max(1, round(step_tokens / context / processes))
     batch_size = recipe.stated.get("data.batch_size") or fitted_batch_size
     sequences = batch_size * processes * recipe.accumulation
-    recipe.choose("data.global_batch_size", sequences, f"{sequences * context:,} tokens a step")
+    recipe.choose("data.global_batch_size", sequences, "longer runs gain from larger steps")
 
 
 def _choose_rate(recipe: Recipe, shape: Architecture) -> float:

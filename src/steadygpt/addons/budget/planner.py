@@ -188,7 +188,8 @@ class Planner:
         """Put all settings for `flops` of training into the recipe, and estimate the overhead."""
         recipe = self.recipe
         machine = self.machine
-        has_time_budget = bool(self.budget.seconds)
+        budget_seconds = self.budget.seconds
+        has_time_budget = bool(budget_seconds)
         scored_windows = None
         if self.base:  # the model that is fine-tuned
             shape = self.base
@@ -231,8 +232,9 @@ class Planner:
         if self.base and seams.has_addon("verdict"):  # the verdict also scores the untuned model
             measuring_flops += scoring_flops
         overhead_seconds = 0.0
-        if has_time_budget:
+        if budget_seconds:
             overhead_seconds = compiling_seconds + measuring_flops / self.flops_per_second
+            overhead_seconds += overheads.verdict_seconds(budget_seconds)
         overhead_seconds += overheads.saving_seconds(recipe, shape)
         if self.base:
             overhead_seconds += overheads.loading_seconds(shape)
