@@ -31,11 +31,14 @@ def budget(options: Namespace) -> None:
 
 def finetune(options: Namespace) -> None:
     """Tune --model for each of --budgets, and give loss and disk, beside any --against_dir."""
+    # A model scores better with a longer context, so both checkouts get the same one.
+    context_length = 32 if options.toy else 512
+    flags = (f"--model.init_from={options.model}", f"--data.context_length={context_length}")
 
     def rows() -> Iterator[Row]:
         for runs in runs_on_each_text(options, TUNING_VALIDATION_BYTES):
             for budget_seconds in options.budgets or [90]:
-                yield _compare(runs, budget_seconds, f"--model.init_from={options.model}")
+                yield _compare(runs, budget_seconds, *flags)
 
     print_table(f"Fine-tuning {options.model}", rows())
 

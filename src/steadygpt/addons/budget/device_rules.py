@@ -16,6 +16,7 @@ from steadygpt.addons.review.plan import Engine, Plan
 from steadygpt.addons.review.step_timing import time_step
 from steadygpt.model.architecture import Architecture
 from steadygpt.model.family import Family, Shape
+from steadygpt.model.kernels.cpu import HAS_QUICK_BF16_PRODUCTS
 from steadygpt.module import GPTModule
 from steadygpt.training.devices.fast_paths import MAX_CPU_WIDTH, obstacle, should_compile
 from steadygpt.training.devices.hardware import compute_dtype
@@ -31,7 +32,9 @@ class _Compiling(NamedTuple):
     repaid_from_seconds: float  # the shortest budget that gains by it
 
 
-_COMPILING = {"cpu": _Compiling(14, 170), "cuda": _Compiling(60, 300)}
+# Compiling gains 10% where the products are quick, and 5% where they take most of a step.
+_ON_CPU = _Compiling(14, 170) if HAS_QUICK_BF16_PRODUCTS else _Compiling(21, 400)
+_COMPILING = {"cpu": _ON_CPU, "cuda": _Compiling(60, 300)}
 _NEVER_REPAID = _Compiling(0, math.inf)
 
 

@@ -20,6 +20,7 @@ from steadygpt.support import display
 WRITING_SECONDS_PER_WEIGHT = 2.2e-8  # to write a sample on a CPU
 SAVING_SECONDS_PER_WEIGHT = 2.6e-8  # with its optimizer's state
 LORA_SAVING_SECONDS_PER_WEIGHT = 5e-9  # most of it for the checkpoint's probe of the logits
+FROZEN_SAVING_SECONDS_PER_WEIGHT = 1.5e-8  # for the one copy of the base that LoRA's run keeps
 LOADING_SECONDS_PER_WEIGHT = 2e-8  # to read and check a base model, and for its slow first step
 MOST_SAVING_SHARE = 0.05  # of the time between two saves
 # The share of the budget that a kill may cost, and the bounds of that time.
@@ -47,9 +48,12 @@ def saving_seconds(recipe: Recipe, shape: Architecture) -> float:
     return SAVING_SECONDS_PER_WEIGHT * rules.weights_of(shape)
 
 
-def loading_seconds(shape: Architecture) -> float:
-    """Return the time that a fine-tune needs between its plan and its steady steps."""
-    return LOADING_SECONDS_PER_WEIGHT * rules.weights_of(shape)
+def loading_seconds(recipe: Recipe, shape: Architecture) -> float:
+    """Return the time that a fine-tune needs once: to load its base, and with LoRA to store it."""
+    seconds_per_weight = LOADING_SECONDS_PER_WEIGHT
+    if recipe["model.lora_rank"]:
+        seconds_per_weight += FROZEN_SAVING_SECONDS_PER_WEIGHT
+    return seconds_per_weight * rules.weights_of(shape)
 
 
 def choose_kept_checkpoints(recipe: Recipe, shape: Architecture) -> None:
@@ -67,8 +71,8 @@ def pause_seconds(recipe: Recipe, shape: Architecture, machine: Machine) -> floa
     return writing_seconds + saving_seconds(recipe, shape)
 
 
-def choose_saving(recipe: Recipe, shape: Architecture, budget_seconds: float) -> None:
-    """Choose how often `last.ckpt` is saved.
+def choose_saving(recipe: Recipe, shape: Architecture, budget_seconds: float) -> float:
+    """Choose how often `last.ckpt` is saved. Return the seconds of those saves before the end.
 
     Saving seldom loses more work if the process is killed, and saving often takes time itself.
     """
@@ -79,7 +83,10 @@ def choose_saving(recipe: Recipe, shape: Architecture, budget_seconds: float) ->
     interval_count = max(1, math.floor(budget_seconds / interval))
     interval = round(budget_seconds / interval_count, 1)
     why = "so that a kill costs little of the run"
-    recipe.choose("checkpoint.every_n_seconds", min(interval, MOST_UNSAVED_SECONDS), why)
+    interval = recipe.choose("checkpoint.every_n_seconds", min(interval, MOST_UNSAVED_SECONDS), why)
+    save_count = math.ceil(budget_seconds / interval) - 1 if interval else 0
+    # A stated interval may be shorter than a step, and each step saves at most once.
+    return min(save_count, recipe["trainer.max_steps"]) * saving_seconds(recipe, shape)
 
 
 def _scoring_flops(recipe: Recipe, shape: Architecture, machine: Machine) -> float:

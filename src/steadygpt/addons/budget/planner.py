@@ -102,7 +102,6 @@ class Planner:
         draft = self._choose_for(text)
         plan = BudgetPlan(self.budget, recipe)
         if budget_seconds:
-            overheads.choose_saving(recipe, draft.shape, budget_seconds)
             plan.validation_seconds = draft.validation_flops / self.flops_per_second
             plan.deadline = self._choose_deadline(draft.shape, budget_seconds)
         self._remark_on_length(draft.shape)
@@ -235,9 +234,10 @@ class Planner:
         if budget_seconds:
             overhead_seconds = compiling_seconds + measuring_flops / self.flops_per_second
             overhead_seconds += overheads.verdict_seconds(budget_seconds)
+            overhead_seconds += overheads.choose_saving(recipe, shape, budget_seconds)
         overhead_seconds += overheads.saving_seconds(recipe, shape)
         if self.base:
-            overhead_seconds += overheads.loading_seconds(shape)
+            overhead_seconds += overheads.loading_seconds(recipe, shape)
         return _Draft(shape, validation_flops, overhead_seconds)
 
     def _measured_speed(self, shape: Architecture) -> float | None:
