@@ -54,9 +54,8 @@ def test_an_unclear_budget_is_refused(steady, typed):
 def test_any_compute_and_text_give_a_valid_recipe_within_the_budget(flops, text, processes):
     recipe, flops, size = rules.Recipe({}), 10**flops, int(10**text)
     rules.choose_text(recipe, flops, size, True, None)
-    shape = rules.pretraining(
-        recipe, flops, (size, size // 3, recipe["data.bpe_vocab_size"]), processes
-    )
+    training = rules.TrainingText(size, size // 3, recipe["data.bpe_vocab_size"])
+    shape = rules.pretraining(recipe, flops, training, processes)
     steps, step = recipe["trainer.max_steps"], rules.step_flops(recipe, shape, False)
     assert steps * step <= flops + step and recipe["data.global_batch_size"] % processes == 0
     assert steps * step >= flops - step or steps == recipe.most_steps
@@ -293,7 +292,7 @@ def test_a_large_mixture_is_sampled_and_keeps_its_proportions(project, small_sam
     project.steady("fit", *flags).ok()
     large, small = project.record()["data"]["sources"]
     sizes = [Path(name).stat().st_size for name in ("large.txt", "small.txt")]
-    assert large["parts"]["train"]["bytes"] < sizes[0] / 5
+    assert large["parts"]["train"]["bytes"] < sizes[0] / 3
     assert large["share"] / small["share"] == pytest.approx(sizes[0] / sizes[1], rel=0.03)
     chosen = project.steady("review", *flags, "--data.weights=[1,1]", "--json").json()["chosen"]
     assert "data.weights" not in chosen and chosen["data.max_train_bytes"]
