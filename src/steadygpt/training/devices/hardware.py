@@ -11,7 +11,6 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from steadygpt.errors import UserError
-from steadygpt.model.kernels.cpu import HAS_QUICK_BF16_PRODUCTS
 from steadygpt.model.size import flops_per_token
 from steadygpt.support.devices import (
     CPU,
@@ -24,9 +23,7 @@ from steadygpt.support.devices import (
 )
 from steadygpt.support.display import counted
 
-# In a narrower network, casting costs about what the products gain. That width is lower where
-# attention too is quicker in bf16, but leaves gpt_small.yaml in plain fp32 on any CPU.
-BF16_CPU_WIDTH = 80 if HAS_QUICK_BF16_PRODUCTS else 112
+BF16_CPU_WIDTH = 112  # in a narrower network, casting takes most of what the products gain
 
 log = logging.getLogger(__name__)
 
