@@ -292,7 +292,7 @@ def test_a_large_mixture_is_sampled_and_keeps_its_proportions(project, small_sam
     project.steady("fit", *flags).ok()
     large, small = project.record()["data"]["sources"]
     sizes = [Path(name).stat().st_size for name in ("large.txt", "small.txt")]
-    assert large["parts"]["train"]["bytes"] < sizes[0] / 3
+    assert large["parts"]["train"]["bytes"] < sizes[0] / 5
     assert large["share"] / small["share"] == pytest.approx(sizes[0] / sizes[1], rel=0.03)
     chosen = project.steady("review", *flags, "--data.weights=[1,1]", "--json").json()["chosen"]
     assert "data.weights" not in chosen and chosen["data.max_train_bytes"]

@@ -14,4 +14,4 @@ def test_a_budget_fetches_what_it_can_read(hub, steady, monkeypatch):
     monkeypatch.setattr(recipe, "FEWEST_SAMPLED_BYTES", 10_000)
     hub.push(shards())
     steady("fit", "--data.path", URL, "--budget", "1e9", "--trainer.accelerator=cpu").ok()
-    assert len(hub.fetched) < 16  # of its 22 files
+    assert len(hub.fetched) < 12

@@ -24,17 +24,17 @@ MEASURED_UP_TO_FLOPS = 1e13
 # By the run's FLOPs. The last two points are 12 tokens for each parameter.
 PARAMETERS: Curve = {6e11: 1.9e5, 9e12: 6.5e5, 8.7e17: 1.1e8, 8.7e19: 1.1e9}
 VOCABULARY: Curve = {1e10: 1500, 6e11: 2700, 9e12: 4500, 8.7e17: 32768, 8.7e19: 32768}
-# With a sampled softmax, the head scores only some tokens, so more of them are affordable.
-SAMPLED_VOCABULARY: Curve = {1e10: 4500, 6e11: 8100, 8e12: 18000, 1e14: 32768, 8.7e19: 32768}
-SAMPLED_SHARE = 0.36  # the tokens that a step samples, as a share of `VOCABULARY`
-STEP_TOKENS_PER_VOCABULARY = 0.2  # at least, since each step updates the whole embedding and head
+# With a sampled softmax, the vocabulary is this many times the curve's, up to a limit.
+SAMPLED_GROWTH = 3
+MOST_SAMPLED_VOCABULARY = 12288
+SAMPLED_SHARE = 0.36  # the tokens that a step samples, as a share of the curve's vocabulary
 # By the text's bytes: the most that it can bear.
 MOST_VOCABULARY: Curve = {1e5: 2048, 1e6: 8192, 1e9: 65536}
 MOST_PARAMETERS: Curve = {1e5: 7e5, 4e8: 1e9}
 # By the tokens that the run trains on.
 CONTEXT: Curve = {1e5: 16, 4e5: 56, 1.6e6: 128, 1.3e9: 2048, 1e10: 2048}
 BATCH_TOKENS: Curve = {1e5: 768, 1.5e6: 2200, 1.3e9: 2**19, 1.3e10: 2**19 * 10**0.383}
-MUON_LR: Curve = {1e5: 0.035, 1.6e6: 0.02, 1.3e9: 0.02, 1e10: 0.02}
+MUON_LR: Curve = {1e5: 0.035, 1.6e6: 0.023, 1.3e9: 0.02, 1e10: 0.02}
 HEAD_LR: Curve = {1e5: 0.026, 1.6e6: 0.011, 1.3e9: 0.006, 1e10: 0.006}
 # By the epochs. BPE dropout cuts the text into other tokens each time that the text is read.
 WEIGHT_DECAY: Curve = {0.5: 0.025, 1: 0.025, 4: 0.1, 7: 0.3, 10: 1.1, 13: 1.7, 21: 2.5, 42: 2.5}
@@ -219,9 +219,12 @@ def _choose_val_fraction(recipe: Recipe, text_bytes: float) -> None:
 
 def _choose_vocabulary(recipe: Recipe, flops: float, text_bytes: float) -> None:
     """Choose the vocabulary size: the smaller of what the compute and the text's size allow."""
+    size_by_compute = along(VOCABULARY, flops)
     # The sampled softmax comes with the `small_text` add-on, and is for time budgets on a CPU.
     will_sample_softmax = recipe.counts_cpu_time and recipe.has_small_text
-    size_by_compute = along(SAMPLED_VOCABULARY if will_sample_softmax else VOCABULARY, flops)
+    if will_sample_softmax:  # the head then scores only some tokens, so more are affordable
+        size_with_sampling = min(SAMPLED_GROWTH * size_by_compute, MOST_SAMPLED_VOCABULARY)
+        size_by_compute = max(size_by_compute, size_with_sampling)
     size_by_text = along(MOST_VOCABULARY, text_bytes)
     if size_by_text < size_by_compute:
         why = "a larger one would have rare tokens in this text"
@@ -242,7 +245,7 @@ def _choose_sample(
     That limit applies to each source (each text of `data.path`). `trained_bytes` is how much the
     run is expected to read in all, and `affordable_bytes` is how much there is time to tokenize.
     """
-    safety_factor = 2  # a token may hold more bytes than guessed, or the machine be quicker
+    safety_factor = 1.4  # a token may hold more bytes than guessed, or the machine be quicker
     needed_bytes = max(safety_factor * trained_bytes, FEWEST_SAMPLED_BYTES)
 
     # The limit must cover the largest share that any source has at any time of the run. Without
@@ -308,7 +311,7 @@ def pretraining(
     affordable_tokens = flops / flops_per_token
     most_epochs = recipe.stated.get("trainer.max_epochs") or MOST_EPOCHS
     estimated_tokens = min(affordable_tokens, most_epochs * text_tokens)
-    _choose_windows(recipe, estimated_tokens, text, processes)
+    _choose_windows(recipe, estimated_tokens, text_tokens, processes)
 
     shape = recipe.shape(vocab_size)
     recipe.choose("model.optimizer", "muon")
@@ -421,10 +424,10 @@ def _heads_for(recipe: Recipe, width: int) -> int:
     return min(counts, key=lambda count: abs(width / count - head_dim), default=kv_heads)
 
 
-def _choose_windows(recipe: Recipe, tokens: float, text: TrainingText, processes: int) -> None:
+def _choose_windows(recipe: Recipe, tokens: float, text_tokens: int, processes: int) -> None:
     """Choose the context and the batch size in windows (sequences), for a run of `tokens`."""
     context_by_run = power_of_two(along(CONTEXT, tokens))
-    context_by_text = power_of_two(text.tokens / 8)  # a short text should still hold eight windows
+    context_by_text = power_of_two(text_tokens / 8)  # a short text should still hold eight windows
     shortest_context = 16
     longest_context = recipe["model.max_context_length"] or math.inf
     context: Any = min(context_by_run, context_by_text)
@@ -439,8 +442,6 @@ def _choose_windows(recipe: Recipe, tokens: float, text: TrainingText, processes
         why = "follows from data.batch_size"
     else:
         usual_step_tokens = max(512, along(BATCH_TOKENS, tokens))
-        if recipe["model.sampled_softmax"]:
-            usual_step_tokens = max(usual_step_tokens, STEP_TOKENS_PER_VOCABULARY * text.vocab_size)
         # With the steps stated, only a step's size is left to use up the tokens.
         step_tokens = tokens / stated_steps if stated_steps else usual_step_tokens
         windows_per_process = max(1, round(step_tokens / context / processes))
