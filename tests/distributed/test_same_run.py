@@ -45,7 +45,8 @@ def test_two_processes_match_one(project, overlay, recipe, record_property):
     assert len(list(project.run(1).glob("events.*"))) == 1 and not project.run(2).exists()
     # NorMuon's running means are near 1, where the other states are near 0. They are of the
     # orthogonalized update, which magnifies the rounding of another order of sums.
-    assert_same_run(project, record_property, rtol=0 if recipe == "adamw" else 1e-3)
+    rtol = {"adamw": 0, "muon": 1e-5, "tuned": 1e-3}[recipe]
+    assert_same_run(project, record_property, rtol)
 
 
 @pytest.mark.parametrize("overlay", ["zero", "fsdp"])

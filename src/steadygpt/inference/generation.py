@@ -123,8 +123,9 @@ def continue_tokens(
     predictor = _Predictor(network, context_length, use_cache)
     half_copies: few_rows.HalfCopies | None = None
     # Inference mode is quicker, but a tensor that a network keeps from it cannot be trained with.
-    keeps_no_tensors = is_for_inference and isinstance(network, GPT)
-    quick_mode = torch.inference_mode if keeps_no_tensors else nullcontext
+    # Our GPT keeps none, and a model of another family may.
+    is_loaded_gpt = is_for_inference and isinstance(network, GPT)
+    quick_mode = torch.inference_mode if is_loaded_gpt else nullcontext
     prompts = torch.atleast_2d(torch.tensor(prompt))
     # The window is what the network reads: the latest tokens, up to its context length.
     window = _shortened(prompts, context_length, len(opening)).repeat(samples, 1)  # (batch, time)

@@ -24,7 +24,8 @@ from steadygpt.training.resume.seeding import keeping_random_state
 
 SHARE_OF_MEMORY = 0.6  # that the estimate may fill
 LOOP_SECONDS = 0.002  # that a run spends on each batch, in its loader, its hooks and its logs
-CPU_COMPILING_GAIN = 1.1
+# Compiled speed over eager speed. It is lower where the products take most of a step.
+CPU_COMPILING_GAIN = 1.1 if HAS_QUICK_BF16_PRODUCTS else 1.05
 
 
 class _Compiling(NamedTuple):
@@ -32,7 +33,6 @@ class _Compiling(NamedTuple):
     repaid_from_seconds: float  # the shortest budget that gains by it
 
 
-# Compiling gains 10% where the products are quick, and 5% where they take most of a step.
 _ON_CPU = _Compiling(14, 170) if HAS_QUICK_BF16_PRODUCTS else _Compiling(21, 400)
 _COMPILING = {"cpu": _ON_CPU, "cuda": _Compiling(60, 300)}
 _NEVER_REPAID = _Compiling(0, math.inf)

@@ -142,8 +142,8 @@ class Planner:
     def _choose_for(self, text: MeasuredText) -> _Draft:
         """Choose the settings for the expected speed, and then for that of a timed step.
 
-        The network that runs is always one that has been timed, since another width, or the
-        precision that comes with it, may have another speed.
+        Where steps can be timed, the network that runs is the one that was timed last. Another
+        width, or the precision that comes with it, may have another speed.
         """
         recipe = self.recipe
         chosen_for_text = recipe.chosen
