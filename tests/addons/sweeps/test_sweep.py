@@ -168,6 +168,9 @@ class Net(GPT):
     [
         ("--data.val_path val.txt", "val.txt"),
         ("--data.tokenizer tokenizer.json", "tokenizer.json"),
+        pytest.param(
+            "--data.chat_template chat.jinja", "chat.jinja", marks=pytest.mark.needs_addon("chat")
+        ),
         ("--model.init_from base", "base"),
         ("--model.network swept.Net", "swept.py"),
         ("--model.network swept.Net", "parts/sizes.py"),
@@ -187,6 +190,7 @@ def test_a_changed_input_gives_new_trials(project, monkeypatch, flags, changed):
         Path(name).write_text(text)
     Path("parts/sizes.py").touch()
     Path("tokenizer.json").write_text("{}")
+    Path("chat.jinja").write_text("{{ messages }}")
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.delitem(sys.modules, "swept", raising=False)
     if changed == "base":

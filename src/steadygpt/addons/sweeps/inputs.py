@@ -24,7 +24,7 @@ from steadygpt.runs.own_imports import own_files
 from steadygpt.seams.datasets import dataset_named
 
 _TEXT_KEYS = ("data.path", "data.val_path", "data.test_path")
-_MODEL_KEYS = ("model.init_from", "data.tokenizer")
+_MODEL_KEYS = ("model.init_from", "data.tokenizer", "data.chat_template")
 
 
 # Hashing the inputs
@@ -49,7 +49,7 @@ def input_hashes(settings: dict[str, Any]) -> list[str]:
 
 
 def _model_hash(name: str) -> str:
-    """Hash a model's or a tokenizer's files, or for a run its best checkpoint.
+    """Hash the files of a model, a tokenizer or a chat template, or for a run its best checkpoint.
 
     A name that is not a path, like a model's on the hub, gives "". Such a model cannot change,
     since the version that was downloaded first stays in the cache.
