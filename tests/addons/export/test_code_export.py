@@ -240,6 +240,10 @@ class Keyed(Buffers):
 
 class Reading(Buffers):
     name = None
+
+class WithFiles(Buffers):
+    def __init__(self, vocab_size: int, context_length: int, files: str | list[str] | dict = ""):
+        super().__init__(vocab_size, context_length)
 """
 
 
@@ -274,6 +278,17 @@ def test_an_export_keeps_every_kind_of_buffer_and_takes_nothing_private(project,
 def test_code_that_needs_something_private_is_refused(project, network_py, name, cause):
     project.fit(f"--model.network=network.{name}").ok()
     exporting(project, f"network.{name}").refused(cause)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("files", ["PATH", "[PATH]", "{tables: [PATH]}", "~/notes.txt"])
+def test_a_local_path_among_the_arguments_is_refused(project, network_py, monkeypatch, files):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(project.folder))
+    files = files.replace("PATH", str(project.folder / "notes.txt"))
+    network = "--model.network=network.WithFiles", f"--model.network.files={files}"
+    project.fit(*network, "--trainer.max_steps=4").ok()
+    exporting(project, "network.WithFiles").refused("takes a local path as files")
 
 
 def test_installed_packages_are_not_the_users_code(tmp_path, monkeypatch):

@@ -94,11 +94,23 @@ def _refuse_local_paths(class_name: str, arguments: dict[str, Any]) -> None:
     Its arguments go into `config.json`, and the export's receiver would not have that file.
     """
     for key, value in arguments.items():
-        if isinstance(value, str) and os.path.isabs(value) and os.path.exists(value):
+        if _holds_local_path(value):
             raise UserError(
                 f"{class_name} takes a local path as {key}, which others would not have. Train a "
                 "network that keeps what it needs in a buffer."
             )
+
+
+def _holds_local_path(value: Any) -> bool:
+    """Tell whether a value is, or has at any depth, a path like /a/b or ~/b that exists here."""
+    if isinstance(value, dict):
+        value = [*value.keys(), *value.values()]
+    if isinstance(value, list | tuple):
+        return any(map(_holds_local_path, value))
+    if not isinstance(value, str):
+        return False
+    path = os.path.expanduser(value)
+    return os.path.isabs(path) and os.path.exists(path)
 
 
 def _count_logits(network: nn.Module) -> int:
