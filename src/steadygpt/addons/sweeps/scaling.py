@@ -56,7 +56,7 @@ class Scaling:
             f"The score follows {self.floor:.3g} + {self.scale:.3g} x FLOPs^-{self.exponent:.3g}. "
             f"For a run of {self.flops:.2g} FLOPs that predicts {self.predicted:.3f} "
             f"({self.low:.3f} to {self.high:.3f}), if the text does not run out. Text that "
-            "repeats itself, as code does, comes out near the lower end."
+            "repeats itself, as code does, tends to come out lower."
         )
 
 
