@@ -101,6 +101,17 @@ def test_a_setting_without_effect_is_named(project):
     assert "No effect, since model.optimizer is not muon: model.muon_momentum" in err
 
 
+def test_a_resume_names_only_its_own_changes_that_have_no_effect(project):
+    project.interrupt(6, "--model.cooldown_fraction", 0.5)
+    err = project.resume("--model.muon_momentum", 0.5, "--trainer.max_steps", 8).ok().err
+    assert "No effect, since model.optimizer is not muon: model.muon_momentum" in err
+    assert "cooldown_fraction" not in err
+
+
+def test_a_class_that_lacks_an_argument_is_refused_with_its_name(project):
+    project.fit("--trainer.logger", "CSVLogger").refused("CSVLogger", "required: save_dir")
+
+
 def test_only_test_reads_the_test_part(project, unbroken):
     project.steady("test", "--ckpt_path", unbroken.last).refused("--data.test_fraction")
     project.fit("--data.test_fraction", 0.2).ok()

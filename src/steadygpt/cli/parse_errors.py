@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from itertools import pairwise
 
 from jsonargparse import ArgumentError, ArgumentParser
 
@@ -93,9 +94,11 @@ def _gist_of_union_complaint(lines: list[str]) -> list[str]:
     heading, each type's reason, and the value once.
     """
     reasons = []
-    for line in lines:
+    for line, next_line in pairwise([*lines, ""]):
         if not line.startswith("- "):
             continue
+        if line.endswith(":"):  # a class is named, and the next line says what is wrong with it
+            line = f"{line} {next_line}"
         reason = line.removeprefix("- ").rpartition("class: ")[2]  # what follows any "class: "
         if "NoneType" in reason:  # "the value is not null" would help nobody
             continue

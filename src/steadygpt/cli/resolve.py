@@ -18,7 +18,7 @@ from steadygpt.runs.saved_settings import refuse_removed_secrets
 from steadygpt.runs.settings import Change, flatten
 from steadygpt.seams.choosing import ChoosesSettings
 from steadygpt.seams.fields import groups_of_addons
-from steadygpt.settings import GROUPS, Settings
+from steadygpt.settings import GROUPS, RULES, Settings
 from steadygpt.training.start import Start
 from steadygpt.training.trainer import as_list, check_strategy, max_seconds
 
@@ -70,7 +70,7 @@ def settle(request: Request) -> Start:
     stored = request.settings()
     changed = _check_stored_settings(request, stored)
     _apply_implied_settings(request)
-    _check_settings(request, precision)
+    _check_settings(request, precision, changed)
     config.trainer.precision = precision
 
     return Start(
@@ -165,15 +165,18 @@ def _apply_implied_settings(request: Request) -> None:
             config[key] = value
 
 
-def _check_settings(request: Request, precision: str) -> None:
-    """Refuse invalid settings. Without a checkpoint, also warn of those that have no effect."""
+def _check_settings(request: Request, precision: str, changed: list[Change]) -> None:
+    """Refuse invalid settings, and warn of those that have no effect.
+
+    With a checkpoint, only the `changed` ones get a warning. The run's start has named the others.
+    """
     config = request.config
     is_new_fit = request.command == "fit" and not request.checkpoint
     setting_checks.refuse_mistakes(config, request.gpt_class, is_new_fit, bool(request.checkpoint))
     check_strategy(config.trainer.strategy, precision, request.classes["model"])
-    if not request.checkpoint:
-        defaults = request.parser.get_defaults()
-        setting_checks.warn_of_unused_settings(config, request.gpt_class, defaults)
+    keys = {change.key for change in changed} if request.checkpoint else RULES.keys()
+    defaults = request.parser.get_defaults()
+    setting_checks.warn_of_unused_settings(config, request.gpt_class, defaults, keys)
 
 
 def _saves_checkpoints(request: Request) -> bool:

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from collections.abc import Collection
 from dataclasses import fields
 
 from jsonargparse import Namespace
@@ -66,18 +67,20 @@ def refuse_mistakes(
         Schedule.from_settings(model, steps=0, earlier_horizon=config.trainer.max_steps)
 
 
-def warn_of_unused_settings(config: Namespace, gpt_class: type | None, defaults: Namespace) -> None:
-    """Name each changed setting that another one leaves without effect, with the reason."""
+def warn_of_unused_settings(
+    config: Namespace, gpt_class: type | None, defaults: Namespace, keys: Collection[str]
+) -> None:
+    """Name each of `keys` that is not at its default, and that another leaves without effect."""
     # A setting that a user's class does not take is missing here, and so is never the reason.
     settings = flatten(config.as_dict())
     # Add a pseudo-setting for the rules to read: does the user's network replace the GPT?
     settings["replaces_gpt"] = config.get("model.network") and not gpt_class
     keys_by_reason: dict[str, list[str]] = {}
     for key, rule in RULES.items():
-        if not rule.unless or config.get(key) == defaults.get(key):
+        if key not in keys or not rule.unless or config.get(key) == defaults.get(key):
             continue
         reason = next((case.reason for case in rule.unless if case.holds(settings)), None)
         if reason:
             keys_by_reason.setdefault(reason, []).append(key)
-    for reason, keys in keys_by_reason.items():
-        log.warning("No effect, since %s: %s.", reason, ", ".join(keys))
+    for reason, unused in keys_by_reason.items():
+        log.warning("No effect, since %s: %s.", reason, ", ".join(unused))
