@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from steadygpt.errors import UserError
@@ -33,14 +32,14 @@ def sampled_loss(features: Tensor, weight: Tensor, targets: Tensor, share: float
     kept_index_by_id = is_kept.cumsum(0) - 1  # (vocab,)
     target_indices = torch.where(is_scored, kept_index_by_id[targets.clamp(min=0)], targets)
 
-    # Add log(1 / chance) to each kept token's logit. `head_loss` takes no bias, so the correction
-    # is an extra column of the head, which meets an extra feature that is always 1.
-    corrections = -chances[kept_tokens, None].log().to(weight)
-    head = torch.cat([weight.index_select(0, kept_tokens), corrections], 1)  # (kept, dim + 1)
-    features = F.pad(features, (0, 1), value=1)  # (n, dim + 1)
+    # Each kept token's logit gets log(1 / chance) added, for the tokens that it stands for.
+    corrections = -chances[kept_tokens].log().to(weight)  # (kept,)
+    head = weight.index_select(0, kept_tokens)  # (kept, dim)
 
     # A CPU builds a kernel for each new shape, so the head is padded to few sizes.
-    return head_loss(features, head, target_indices, vocab_multiple=SAMPLED_VOCAB_MULTIPLE)
+    return head_loss(
+        features, head, target_indices, vocab_multiple=SAMPLED_VOCAB_MULTIPLE, bias=corrections
+    )
 
 
 @dataclass

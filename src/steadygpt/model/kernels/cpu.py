@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steadygpt.model.kernels.products import IS_AMD_WITH_AVX512
+from steadygpt.model.kernels.products import IS_AMD, IS_AMD_WITH_AVX512
 from steadygpt.support.devices import has_quick_bf16
 
 # Attention by products holds its weights for the backward pass, and those grow with the square of
 # the context. Up to this length they take no more memory than a block's other activations.
 LONGEST_HELD_CONTEXT = 1024
+# In fp32 they take twice the memory, and below this range the fused attention is as quick.
+HELD_FP32_CONTEXTS = range(64, LONGEST_HELD_CONTEXT // 2 + 1)
+HAS_QUICK_FP32_PRODUCTS = IS_AMD and torch.backends.cpu.get_cpu_capability() == "AVX2"
 HAS_QUICK_BF16_PRODUCTS = IS_AMD_WITH_AVX512 and has_quick_bf16()
 DROPOUT_LEVELS = 2**16  # the rate is rounded to a multiple of 1 / DROPOUT_LEVELS
 
@@ -57,6 +60,8 @@ def prefers_products(q: Tensor, dropout_rate: float) -> bool:
     """Tell whether `attention_by_products` is quicker than torch's attention for these queries."""
     if dropout_rate:  # the fused attention has none, so torch too would hold all the weights
         return takes_dropout(q)
+    if takes(q):  # in fp32 the gain is in the backward pass, which need not compute them again
+        return HAS_QUICK_FP32_PRODUCTS and q.requires_grad and q.size(2) in HELD_FP32_CONTEXTS
     is_short = q.size(2) <= LONGEST_HELD_CONTEXT
     return q.is_cpu and q.dtype == torch.bfloat16 and is_short and HAS_QUICK_BF16_PRODUCTS
 

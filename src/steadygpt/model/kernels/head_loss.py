@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steadygpt.model.architecture import rows_of_logits
-from steadygpt.model.kernels.products import multiply
+from steadygpt.model.kernels.products import multiply, multiply_add
 
 # Tensor cores want aligned sizes. Only the working copy is padded, never the parameter.
 GPU_VOCAB_MULTIPLE = 64
@@ -32,6 +32,7 @@ def head_loss(
     rows: int | None = None,
     vocab_multiple: int | None = None,
     *,
+    bias: Tensor | None = None,
     cast_weight: Tensor | None = None,
     one_pass: bool = False,
 ) -> Tensor:
@@ -40,11 +41,12 @@ def head_loss(
     Args:
         rows: How many tokens' logits to compute at a time. The default depends on the device.
         vocab_multiple: The vocabulary is padded to a multiple of this. By default, only on CUDA.
+        bias: A constant (vocab,) to add to each row of logits. It gets no gradient.
         cast_weight: A 16-bit copy of `weight`, if the caller has one. It saves a cast.
         one_pass: Whether to compute the cross-entropy with the Triton kernel.
     """
     if features.is_mps:  # on Apple's GPU, compute all the logits at once in plain torch
-        logits = F.linear(features, weight).float()
+        logits = F.linear(features, weight, bias).float()
         targets = targets.where(targets >= 0, -100)  # torch ignores only a target of -100
         return F.cross_entropy(logits, targets, reduction="sum")
 
@@ -69,9 +71,13 @@ def head_loss(
     rows = rows or default_rows
 
     head = _working_copy(weight, cast_weight, features.device.type, vocab_multiple)
+    if bias is not None:  # cast and padded as the head is
+        bias = F.pad(bias.to(head.dtype), (0, len(head) - len(bias)))
     with_gradients = torch.is_grad_enabled()  # read here: it is always False inside `apply`
     with torch.autocast(features.device.type, enabled=False):
-        return _HeadLoss.apply(features, weight, head, targets, rows, cross_entropy, with_gradients)
+        return _HeadLoss.apply(
+            features, weight, head, bias, targets, rows, cross_entropy, with_gradients
+        )
 
 
 def _working_copy(
@@ -145,6 +151,7 @@ class _HeadLoss(torch.autograd.Function):
         features: Tensor,  # (n, dim)
         weight: Tensor,  # (vocabulary, dim), which gets the gradient
         head: Tensor,  # the copy of `weight` that is multiplied: cast and padded
+        bias: Tensor | None,  # (padded vocabulary,)
         targets: Tensor,  # (n,)
         rows: int,
         cross_entropy: CrossEntropy,
@@ -165,9 +172,11 @@ class _HeadLoss(torch.autograd.Function):
         for start in range(0, len(inputs), rows):
             part = slice(start, start + rows)
             x = inputs[part]
+            logits = multiply(x, head.T) if bias is None else multiply_add(x, head.T, bias)
             losses[part], grad_logits = cross_entropy(
-                multiply(x, head.T), targets[part], len(weight), with_gradients
+                logits, targets[part], len(weight), with_gradients
             )
+            del logits  # in 16 bits, the gradient is a copy
             if with_gradients:
                 grad_inputs[part] = multiply(grad_logits, head)
             if with_gradients and not is_weight_frozen:
@@ -191,4 +200,4 @@ class _HeadLoss(torch.autograd.Function):
         if grad_weight is not None:
             grad_weight.mul_(grad)
         # One gradient for each argument of `forward`. Only `features` and `weight` have any.
-        return grad_features.mul_(grad), grad_weight, None, None, None, None, None
+        return grad_features.mul_(grad), grad_weight, None, None, None, None, None, None

@@ -36,6 +36,13 @@ def suits_onednn(a: Tensor, b: Tensor) -> bool:
     )
 
 
+def multiply_add(a: Tensor, b: Tensor, bias: Tensor) -> Tensor:
+    """Compute a (rows, inner) @ b (inner, columns) + bias (columns,), with no gradient."""
+    if suits_onednn(a, b):
+        return _onednn_linear(a, b.T, bias)
+    return torch.addmm(bias, a, b)
+
+
 def multiply(a: Tensor, b: Tensor) -> Tensor:
     """Compute a (rows, inner) @ b (inner, columns), where no gradient is needed."""
     if not suits_onednn(a, b):
