@@ -9,16 +9,18 @@ from steadygpt.model import kernels
 from steadygpt.model.kernels import cpu, products
 
 
-@pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])
+@pytest.mark.parametrize("rate", [0.001, 0.1, 0.5, 0.9])
 def test_dropout_drops_independently_at_its_rate_and_keeps_the_mean(rate):
     torch.manual_seed(0)
-    x = torch.ones(999, 401, requires_grad=True)
-    y = cpu.dropout(x, rate)
-    assert y.unique().tolist() == pytest.approx([0, 1 / (1 - rate)], rel=1e-3)
-    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
-    by_draw = (y.flatten()[:400_000] == 0).float().view(-1, 4).T  # four share one draw
-    assert_close(by_draw.mean(1), torch.full((4,), rate), atol=0.005, rtol=0)
-    assert_close(by_draw.corrcoef(), torch.eye(4), atol=0.015, rtol=0)
+    x = torch.ones(99, 41, requires_grad=True)
+    calls = torch.stack([cpu.dropout(x, rate) for _ in range(400)])
+    assert torch.equal(torch.autograd.grad(calls[0].sum(), x)[0], calls[0])
+    assert calls.mean().item() == pytest.approx(1, abs=0.005)
+    is_dropped = (calls == 0).float()
+    assert is_dropped.mean().item() == pytest.approx(rate, abs=min(0.001, rate / 4))
+    by_draw = is_dropped.flatten(1)[:, :4000].reshape(-1, 8).T  # eight share one draw
+    assert_close(by_draw.mean(1), torch.full((8,), rate), atol=0.005, rtol=0)
+    assert_close(by_draw.corrcoef(), torch.eye(8), atol=0.015, rtol=0)
 
 
 @pytest.mark.parametrize("kv_heads", [4, 2])
@@ -87,6 +89,22 @@ def through_onednn(monkeypatch):
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (1, 9), (33, 129), (129, 33), (64, 1)])
 @pytest.mark.parametrize("rows", [(), (1,), (50,), (3, 17), (2, 3, 5)])
 def test_a_linear_layer_keeps_fp32s_exactness(through_onednn, rows, inputs, outputs, bias):
+    assert_linear_is_exact(rows, inputs, outputs, bias)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("rows", [(40,), (3, 14), (3, 15)])  # an odd count has no halves
+def test_a_weights_gradient_by_halves_keeps_fp32s_exactness(monkeypatch, rows, bias):
+    monkeypatch.setattr(products, "IS_AMD_WITH_AVX512", False)
+    monkeypatch.setattr(products, "IS_AMD_WITH_AVX2", True)
+    monkeypatch.setattr(products, "FEWEST_MULTIPLY_ADDS", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    with mock.patch.object(products, "linear_by_halves", wraps=products.linear_by_halves) as way:
+        assert_linear_is_exact(rows, 7, 19, bias)
+    assert way.called == (rows != (3, 15))
+
+
+def assert_linear_is_exact(rows, inputs, outputs, bias):
     torch.manual_seed(0)
     layer = kernels.Linear(inputs, outputs, bias)
     x = torch.randn(*rows, 2 * inputs)[..., ::2].requires_grad_()  # with gaps

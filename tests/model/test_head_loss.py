@@ -33,6 +33,18 @@ def test_loss_and_gradients_match_cross_entropy(count, rows, vocab_multiple, sca
         assert_close(head_loss(features, weight, targets, rows, vocab_multiple), plain)
 
 
+@pytest.mark.parametrize("vocab_multiple", [1, 8])
+def test_a_bias_is_added_to_the_logits(vocab_multiple):
+    torch.manual_seed(0)
+    leaves = [torch.randn(rows, 8, requires_grad=True) for rows in (30, 21)]
+    bias = torch.randn(21)
+    targets = torch.randint(21, (30,))
+    fused = head_loss(*leaves, targets, 7, vocab_multiple, bias=bias)
+    plain = F.cross_entropy(F.linear(*leaves, bias), targets, reduction="sum")
+    assert_close(fused, plain)
+    assert_close(torch.autograd.grad(fused, leaves), torch.autograd.grad(plain, leaves))
+
+
 def test_it_never_holds_all_the_logits():
     features, weight = torch.randn(512, 4, requires_grad=True), torch.randn(1000, 4)
     with torch.profiler.profile(profile_memory=True) as profile:

@@ -9,6 +9,7 @@ from steadygpt.model.architecture import Architecture, rows_of_logits
 FP32_BYTES = 4
 HALF_BYTES = 2  # of a number in bf16 or fp16
 CPU_PROCESS_BYTES = 0.39e9  # Python and torch, as measured
+CPU_HELD_CONTEXT = 512  # up to which the attention of some CPUs keeps its scores, to be quicker
 CUDA_CONTEXT_BYTES = 1e9  # a guess
 
 
@@ -159,9 +160,10 @@ def _activations_per_token(plan: Plan, engine: Engine, shape: Architecture) -> f
     residual_numbers = 2 * shape.emb_dim
     block_bytes += (FP32_BYTES - number_bytes) * residual_numbers
     # Without a fused attention kernel, the whole score matrix is kept.
-    keeps_attention_scores = engine.on_mps or (engine.on_cpu and shape.dropout)
-    if keeps_attention_scores:
-        scores = shape.n_heads * (plan.context_length or 0)
+    context = plan.context_length or 0
+    is_unfused_on_cpu = engine.on_cpu and (shape.dropout or context <= CPU_HELD_CONTEXT)
+    if engine.on_mps or is_unfused_on_cpu:
+        scores = shape.n_heads * context
         copies = 3 if shape.dropout else 1  # the scores, their dropout mask and the product
         block_bytes += FP32_BYTES * copies * scores
 

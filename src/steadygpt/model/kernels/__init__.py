@@ -37,6 +37,8 @@ class Linear(nn.Linear):
             return few_rows.linear_on_all_cores(x, weight, self.bias)
         if products.suits_onednn(x, weight.T):
             return products.linear(x, weight, self.bias)
+        if products.suits_halves(x, weight):
+            return products.linear_by_halves(x, weight, self.bias)
         return F.linear(x, weight, self.bias)
 
     def _cast_for_training(self) -> Tensor | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steadygpt.model.kernels.products import IS_AMD, IS_AMD_WITH_AVX512
+from steadygpt.model.kernels.products import IS_AMD_WITH_AVX2, IS_AMD_WITH_AVX512
 from steadygpt.support.devices import has_quick_bf16
 
 # Attention by products holds its weights for the backward pass, and those grow with the square of
@@ -14,9 +14,8 @@ from steadygpt.support.devices import has_quick_bf16
 LONGEST_HELD_CONTEXT = 1024
 # In fp32 they take twice the memory, and below this range the fused attention is as quick.
 HELD_FP32_CONTEXTS = range(64, LONGEST_HELD_CONTEXT // 2 + 1)
-HAS_QUICK_FP32_PRODUCTS = IS_AMD and torch.backends.cpu.get_cpu_capability() == "AVX2"
 HAS_QUICK_BF16_PRODUCTS = IS_AMD_WITH_AVX512 and has_quick_bf16()
-DROPOUT_LEVELS = 2**16  # the rate is rounded to a multiple of 1 / DROPOUT_LEVELS
+DROPOUT_LEVELS = 2**8  # the values of an element's random byte
 
 
 def takes(x: Tensor) -> bool:
@@ -35,24 +34,24 @@ def takes_dropout(x: Tensor) -> bool:
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
-    """Apply dropout with 16 random bits for each element, where torch draws 64.
+    """Apply dropout with 8 random bits for each element, where torch draws 64.
 
     Drawing random bits is the slowest part of dropout.
     """
-    # Give each element a random int16, its "level". One random int64 supplies four levels.
-    draw_count = math.ceil(x.numel() / 4)
+    # Give each element a random byte, its "level". One random int64 supplies eight levels.
+    draw_count = math.ceil(x.numel() / 8)
     lowest_int64 = -(2**63)  # from here up, so that all 64 bits are random
     draws = torch.empty(draw_count, dtype=torch.int64).random_(lowest_int64, None)
-    levels = draws.view(torch.int16)[: x.numel()].view(x.shape)
+    levels = draws.view(torch.uint8)[: x.numel()].view(x.shape)
 
-    # An element is dropped if its level is among the lowest `rate` of all levels.
-    dropped_levels = min(round(rate * DROPOUT_LEVELS), DROPOUT_LEVELS - 1)  # keep at least one
+    # An element is dropped if its level is among the lowest `rate` of all levels. Their count is
+    # rounded up or down at random, so that each element's chance is exactly `rate`.
+    dropped_levels = math.floor(rate * DROPOUT_LEVELS + torch.rand((), device="cpu").item())
+    dropped_levels = min(dropped_levels, DROPOUT_LEVELS - 1)  # keep at least one
     kept_levels = DROPOUT_LEVELS - dropped_levels
-    lowest_level = -(DROPOUT_LEVELS // 2)  # an int16 is signed
-    lowest_kept_level = lowest_level + dropped_levels
     scale = DROPOUT_LEVELS / kept_levels  # so that the mean of x stays the same
     # The mask is 0 for a dropped element, and `scale` for a kept one.
-    mask = levels.float().ge_(lowest_kept_level).mul_(scale)
+    mask = levels.ge_(dropped_levels).float().mul_(scale)
     return (x * mask).type_as(x)  # in bf16, the scale would be off by up to 0.4%
 
 
@@ -60,8 +59,8 @@ def prefers_products(q: Tensor, dropout_rate: float) -> bool:
     """Tell whether `attention_by_products` is quicker than torch's attention for these queries."""
     if dropout_rate:  # the fused attention has none, so torch too would hold all the weights
         return takes_dropout(q)
-    if takes(q):  # in fp32 the gain is in the backward pass, which need not compute them again
-        return HAS_QUICK_FP32_PRODUCTS and q.requires_grad and q.size(2) in HELD_FP32_CONTEXTS
+    if takes(q):  # in fp32 the gain is in the backward pass, which reuses the held weights
+        return IS_AMD_WITH_AVX2 and q.requires_grad and q.size(2) in HELD_FP32_CONTEXTS
     is_short = q.size(2) <= LONGEST_HELD_CONTEXT
     return q.is_cpu and q.dtype == torch.bfloat16 and is_short and HAS_QUICK_BF16_PRODUCTS
 
@@ -77,23 +76,27 @@ def attention_by_products(q: Tensor, k: Tensor, v: Tensor, dropout_rate: float) 
     keys = k.flatten(0, 1)  # (batch * kv_heads, time, head_dim)
     values = v.flatten(0, 1)
     queries_per_slice = 128 if length <= 256 else 256  # as measured
+    is_one_slice = length <= queries_per_slice  # splitting and joining would only make copies
+    query_slices = [q] if is_one_slice else q.split(queries_per_slice, dim=2)
 
     mixed_slices = []
     end = 0
-    for query_slice in q.split(queries_per_slice, dim=2):
+    for query_slice in query_slices:
         count = query_slice.size(2)
         start = end
         end += count
         # A group's query heads stand one above the other, so that they meet their keys together.
         queries = query_slice.reshape(len(keys), group_size * count, head_dim)
         future = q.new_full((count, end), -torch.inf).triu_(start + 1)  # -inf for each later key
-        future = future.repeat(group_size, 1)
+        future = future.expand(group_size, count, end).flatten(0, 1)
         # scores = future + queries @ keys.T / sqrt(head_dim)
         scores = torch.baddbmm(future, queries, keys[:, :end].mT, alpha=head_dim**-0.5)
         weights = scores.softmax(-1)  # (batch * kv_heads, group_size * count, end)
         if dropout_rate:
             weights = dropout(weights, dropout_rate)
-        mixed = (weights @ values[:, :end]).view(batch, heads, count, head_dim)
+        mixed = torch.bmm(weights, values[:, :end]).view(batch, heads, count, head_dim)
+        if is_one_slice:
+            return mixed
         mixed_slices.append(mixed.transpose(1, 2))
     # Joined as (batch, time, heads, head_dim), which is the order that the next layer reads.
     return torch.cat(mixed_slices, dim=1).transpose(1, 2)

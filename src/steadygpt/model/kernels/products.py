@@ -1,7 +1,8 @@
-"""Matrix products in fp32, through oneDNN on the CPUs where that is quicker than torch's choice.
+"""Matrix products in fp32, on the CPUs where there is a quicker way than torch's choice.
 
 torch multiplies fp32 matrices with MKL, which leaves AVX-512 unused on AMD's CPUs. oneDNN comes
-with torch too, and is over twice as quick there. It rounds nothing to fewer bits.
+with torch too, and is over twice as quick there. It rounds nothing to fewer bits. With AVX2 alone
+MKL is the quicker, but it shares a small weight's gradient badly between two threads.
 """
 
 from typing import Any
@@ -16,6 +17,7 @@ FEWEST_MULTIPLY_ADDS = 2**23  # in a smaller product, oneDNN's set-up costs more
 # The kinds of CPU on which the quicker ways were measured. They are constants, since the compiler
 # cannot trace these questions. On an AMD CPU without AVX-512, MKL is the quicker of the two.
 IS_AMD = "AMD" in device_name(CPU)
+IS_AMD_WITH_AVX2 = IS_AMD and torch.backends.cpu.get_cpu_capability() == "AVX2"
 IS_AMD_WITH_AVX512 = (
     IS_AMD
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -96,5 +98,53 @@ class _Linear(torch.autograd.Function):
         x_needs_grad, weight_needs_grad, bias_needs_grad = ctx.needs_input_grad
         grad_x = multiply(grad, weight) if x_needs_grad else None
         grad_weight = multiply(grad.T, x) if weight_needs_grad else None
+        grad_bias = grad.sum(0) if bias_needs_grad else None
+        return grad_x, grad_weight, grad_bias
+
+
+def suits_halves(x: Tensor, weight: Tensor) -> bool:
+    """Tell whether `linear_by_halves` is quicker than `F.linear`, for x (..., inputs)."""
+    if not (IS_AMD_WITH_AVX2 and x.is_cpu) or torch.compiler.is_compiling():
+        return False
+    rows = x.numel() // weight.size(1)
+    return (
+        torch.is_grad_enabled()
+        and weight.requires_grad
+        and torch.get_num_threads() == 2  # as measured
+        and x.dtype == weight.dtype == torch.float32
+        and rows % 2 == 0
+        and rows >= 2 * max(weight.shape)  # so that each half outweighs its own gradient
+        and rows * weight.numel() >= FEWEST_MULTIPLY_ADDS
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def linear_by_halves(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute `F.linear`, with the weight's gradient summed over each half of the rows apart.
+
+    Each thread then reads only its own half, where with MKL both would read all the rows.
+    """
+    rows = x.flatten(0, -2)  # (rows, inputs)
+    return _LinearByHalves.apply(rows, weight, bias).unflatten(0, x.shape[:-1])
+
+
+class _LinearByHalves(torch.autograd.Function):
+    """torch's linear layer, with another way to the weight's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Turn x (rows, inputs) into (rows, outputs)."""
+        ctx.save_for_backward(x, weight)
+        return F.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Compute the weight's gradient, and those of x and the bias if they need one."""
+        x, weight = ctx.saved_tensors
+        x_needs_grad, _, bias_needs_grad = ctx.needs_input_grad
+        grad_halves = grad.unflatten(0, (2, -1))
+        x_halves = x.unflatten(0, (2, -1))
+        grad_weight = torch.bmm(grad_halves.mT, x_halves).sum(0)  # (outputs, inputs)
+        grad_x = grad @ weight if x_needs_grad else None
         grad_bias = grad.sum(0) if bias_needs_grad else None
         return grad_x, grad_weight, grad_bias
