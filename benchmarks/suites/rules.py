@@ -1,4 +1,4 @@
-"""The search behind `addons/budget/recipe.py`: each rule's choice against a lower and a higher one.
+"""The search behind `addons/budget/rules.py`: each rule's choice against a lower and a higher one.
 
 A budget keeps any setting that is stated, and fits the rest around it. So all runs take one time.
 """

@@ -9,8 +9,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steadygpt.addons.budget import budget_text, device_rules, pace, planner
-from steadygpt.addons.budget import recipe as rules
+from steadygpt.addons.budget import budget_text, device_rules, pace, planner, rules
 from steadygpt.addons.budget.budget import Budget
 from steadygpt.addons.budget.fine_tuning import fine_tuning
 from steadygpt.model.architecture import Architecture

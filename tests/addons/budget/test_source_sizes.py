@@ -8,8 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from steadygpt.addons.budget import recipe as rules
-from steadygpt.addons.budget import source_sizes
+from steadygpt.addons.budget import rules, source_sizes
 from steadygpt.addons.budget.machine import Machine
 from steadygpt.data.settings import TextSettings
 from steadygpt.support.timing import Stopwatch

@@ -9,9 +9,10 @@ sequence (a window).
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from steadygpt.addons.budget import recipe as rules
+from steadygpt.addons.budget import rules
 from steadygpt.addons.budget.machine import Machine
-from steadygpt.addons.budget.recipe import Recipe, TrainingText
+from steadygpt.addons.budget.recipe import Recipe
+from steadygpt.addons.budget.rules import TrainingText
 from steadygpt.addons.budget.source_sizes import SourceSize, TooSlowToRead, size_of_source
 from steadygpt.data.card import DataCard, SourceCard
 from steadygpt.data.settings import TextSettings

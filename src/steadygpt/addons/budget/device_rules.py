@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from steadygpt.addons.budget.budget import Budget
 from steadygpt.addons.budget.machine import Machine
-from steadygpt.addons.budget.recipe import Recipe, weights_of
+from steadygpt.addons.budget.recipe import Recipe
+from steadygpt.addons.budget.rules import weights_of
 from steadygpt.addons.review.memory import estimate
 from steadygpt.addons.review.plan import Engine, Plan
 from steadygpt.addons.review.step_timing import time_step

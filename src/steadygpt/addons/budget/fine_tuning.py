@@ -8,9 +8,9 @@ import math
 from dataclasses import replace
 
 from steadygpt import seams
-from steadygpt.addons.budget.recipe import (
+from steadygpt.addons.budget.recipe import Recipe
+from steadygpt.addons.budget.rules import (
     FEWEST_STEPS,
-    Recipe,
     choose_length,
     choose_schedule,
     power_of_two,

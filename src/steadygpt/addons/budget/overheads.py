@@ -8,7 +8,7 @@ the run has for training.
 import math
 
 from steadygpt import seams
-from steadygpt.addons.budget import recipe as rules
+from steadygpt.addons.budget import rules
 from steadygpt.addons.budget.budget import Budget
 from steadygpt.addons.budget.budget_text import HeldOut
 from steadygpt.addons.budget.fine_tuning import is_large

@@ -9,8 +9,7 @@ import math
 from typing import Any, NamedTuple
 
 from steadygpt import seams
-from steadygpt.addons.budget import device_rules, overheads
-from steadygpt.addons.budget import recipe as rules
+from steadygpt.addons.budget import device_rules, overheads, rules
 from steadygpt.addons.budget.budget import Budget, BudgetPlan
 from steadygpt.addons.budget.budget_text import MakeData, MeasuredText, measure_text
 from steadygpt.addons.budget.fine_tuning import choose_lora, fine_tuning, similar_gpt, slice_of

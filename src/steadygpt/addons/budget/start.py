@@ -16,7 +16,7 @@ from steadygpt.addons.budget.budget import Budget
 from steadygpt.addons.budget.budget_text import MakeData, measure_sources
 from steadygpt.addons.budget.fine_tuning import FINE_TUNING_EPOCHS
 from steadygpt.addons.budget.machine import Machine
-from steadygpt.addons.budget.recipe import BYTES_PER_TOKEN, FLOPS_PER_WEIGHT, Curve, along
+from steadygpt.addons.budget.rules import BYTES_PER_TOKEN, FLOPS_PER_WEIGHT, Curve, along
 from steadygpt.addons.pretrained import hub
 from steadygpt.addons.pretrained.hf_import import WEIGHTS, HuggingFaceModel
 from steadygpt.addons.verdict.ngram import kneser_ney_bits
