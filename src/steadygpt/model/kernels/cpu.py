@@ -15,7 +15,7 @@ LONGEST_HELD_CONTEXT = 1024
 # In fp32 they take twice the memory, and below this range the fused attention is as quick.
 HELD_FP32_CONTEXTS = range(64, LONGEST_HELD_CONTEXT // 2 + 1)
 HAS_QUICK_BF16_PRODUCTS = IS_AMD_WITH_AVX512 and has_quick_bf16()
-DROPOUT_LEVELS = 2**8  # the values of an element's random byte
+DROPOUT_LEVELS = 2**16  # the rate is rounded to a multiple of 1 / DROPOUT_LEVELS
 
 
 def takes(x: Tensor) -> bool:
@@ -34,24 +34,25 @@ def takes_dropout(x: Tensor) -> bool:
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
-    """Apply dropout with 8 random bits for each element, where torch draws 64.
+    """Apply dropout with 16 random bits for each element, where torch draws 64.
 
-    Drawing random bits is the slowest part of dropout.
+    Drawing random bits is the slowest part of dropout. With other draws, a stored run would no
+    longer resume to the weights that its release reached.
     """
-    # Give each element a random byte, its "level". One random int64 supplies eight levels.
-    draw_count = math.ceil(x.numel() / 8)
+    # Give each element a random int16, its "level". One random int64 supplies four levels.
+    draw_count = math.ceil(x.numel() / 4)
     lowest_int64 = -(2**63)  # from here up, so that all 64 bits are random
     draws = torch.empty(draw_count, dtype=torch.int64).random_(lowest_int64, None)
-    levels = draws.view(torch.uint8)[: x.numel()].view(x.shape)
+    levels = draws.view(torch.int16)[: x.numel()].view(x.shape)
 
-    # An element is dropped if its level is among the lowest `rate` of all levels. Their count is
-    # rounded up or down at random, so that each element's chance is exactly `rate`.
-    dropped_levels = math.floor(rate * DROPOUT_LEVELS + torch.rand((), device="cpu").item())
-    dropped_levels = min(dropped_levels, DROPOUT_LEVELS - 1)  # keep at least one
+    # An element is dropped if its level is among the lowest `rate` of all levels.
+    dropped_levels = min(round(rate * DROPOUT_LEVELS), DROPOUT_LEVELS - 1)  # keep at least one
     kept_levels = DROPOUT_LEVELS - dropped_levels
+    lowest_level = -(DROPOUT_LEVELS // 2)  # an int16 is signed
+    lowest_kept_level = lowest_level + dropped_levels
     scale = DROPOUT_LEVELS / kept_levels  # so that the mean of x stays the same
     # The mask is 0 for a dropped element, and `scale` for a kept one.
-    mask = levels.ge_(dropped_levels).float().mul_(scale)
+    mask = levels.ge_(lowest_kept_level).float().mul_(scale)
     return (x * mask).type_as(x)  # in bf16, the scale would be off by up to 0.4%
 
 
