@@ -189,7 +189,7 @@ def _choose_sample(
     That limit applies to each source (each text of `data.path`). `trained_bytes` is how much the
     run is expected to read in all, and `affordable_bytes` is how much there is time to tokenize.
     """
-    safety_factor = 1.6  # a token may hold more bytes than guessed, or the machine be quicker
+    safety_factor = 1.4  # a token may hold more bytes than guessed, or the machine be quicker
     needed_bytes = max(safety_factor * trained_bytes, FEWEST_SAMPLED_BYTES)
 
     # The limit must cover the largest share that any source has at any time of the run. Without
