@@ -37,9 +37,9 @@ averaging:
   last: 0.2
 
 trainer:
-  max_steps: 660
+  max_steps: 710
   gradient_clip_val: 1.0
-  val_check_interval: 330
+  val_check_interval: 355
 
 checkpoint:
   save_top_k: 1
