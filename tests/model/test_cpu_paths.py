@@ -118,6 +118,13 @@ def assert_linear_is_exact(rows, inputs, outputs, bias):
         assert_close(our_grad.double(), exact_grad, atol=2e-5, rtol=0)
 
 
+def test_a_product_with_a_bias_keeps_fp32s_exactness(through_onednn):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(50, 33), torch.randn(129, 33), torch.randn(129)
+    exact = F.linear(x.double(), weight.double(), bias.double())
+    assert relative_error(products.multiply_add(x, weight.T, bias), exact) < 1e-6
+
+
 def test_the_fused_loss_keeps_fp32s_exactness(through_onednn):
     torch.manual_seed(0)
     head = kernels.Head(48, 3000, bias=False)
