@@ -291,6 +291,13 @@ def test_a_local_path_among_the_arguments_is_refused(project, network_py, monkey
     exporting(project, "network.WithFiles").refused("takes a local path as files")
 
 
+@pytest.mark.slow
+def test_a_slash_among_the_arguments_is_no_path(project, network_py):
+    network = "--model.network=network.WithFiles", '--model.network.files=["/", "~", "a"]'
+    project.fit(*network, "--trainer.max_steps=4").ok()
+    exporting(project, "network.WithFiles").ok()
+
+
 def test_installed_packages_are_not_the_users_code(tmp_path, monkeypatch):
     for name, source in {"own/a.py": "import b, c", "own/b.py": "", "libs/c.py": ""}.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)

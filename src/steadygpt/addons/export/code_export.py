@@ -107,7 +107,8 @@ def _holds_local_path(value: Any) -> bool:
         value = [*value.keys(), *value.values()]
     if isinstance(value, list | tuple):
         return any(map(_holds_local_path, value))
-    if not isinstance(value, str):
+    # A "/" or "~" alone is text, as in a list of characters, and names nothing of the user's.
+    if not isinstance(value, str) or not value.strip("/~."):
         return False
     path = os.path.expanduser(value)
     return os.path.isabs(path) and os.path.exists(path)
