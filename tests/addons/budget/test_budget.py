@@ -9,9 +9,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steadygpt.addons.budget import budget_text, device_rules, pace, planner, rules
+from steadygpt.addons.budget import budget_text, device_rules, pace, planner, rules, text_rules
 from steadygpt.addons.budget.budget import Budget
 from steadygpt.addons.budget.fine_tuning import fine_tuning
+from steadygpt.addons.budget.recipe import Recipe
 from steadygpt.model.architecture import Architecture
 from steadygpt.optim import Schedule, warmup_steps
 from steadygpt.support.timing import Stopwatch
@@ -51,8 +52,8 @@ def test_an_unclear_budget_is_refused(steady, typed):
 
 @given(flops=st.floats(9, 22), text=st.floats(3, 12), processes=st.sampled_from([1, 3, 8]))
 def test_any_compute_and_text_give_a_valid_recipe_within_the_budget(flops, text, processes):
-    recipe, flops, size = rules.Recipe({}), 10**flops, int(10**text)
-    rules.choose_text(recipe, flops, size, True, None)
+    recipe, flops, size = Recipe({}), 10**flops, int(10**text)
+    text_rules.choose_text(recipe, flops, size, True, None)
     training = rules.TrainingText(size, size // 3, recipe["data.bpe_vocab_size"])
     shape = rules.pretraining(recipe, flops, training, processes)
     steps, step = recipe["trainer.max_steps"], rules.step_flops(recipe, shape, False)
@@ -122,7 +123,7 @@ SMOL = Architecture(49152, 8192, emb_dim=576, n_layers=30, n_heads=9)
 
 @given(flops=st.floats(5e12, 1e14), tokens=st.integers(3000, 10**7))
 def test_a_short_fine_tune_keeps_a_long_context_and_a_low_rate(flops, tokens):
-    fine_tuning(recipe := rules.Recipe({}), flops, SMOL, tokens)
+    fine_tuning(recipe := Recipe({}), flops, SMOL, tokens)
     assert recipe["data.context_length"] == 512 and recipe["model.peak_lr"] <= 1.4e-4
     assert recipe["trainer.max_steps"] * recipe.tokens_per_step <= 2 * tokens + 2048
 
@@ -279,8 +280,8 @@ def test_a_shipped_configs_reasons_do_not_excuse_another_text(steady, project):
 @pytest.fixture
 def small_samples(monkeypatch):
     """So that a few hundred kB stand for a large text."""
-    monkeypatch.setattr(rules, "FEWEST_SAMPLED_BYTES", 30_000)
-    monkeypatch.setattr(rules, "VALIDATION_BYTES", 5_000)
+    monkeypatch.setattr(text_rules, "FEWEST_SAMPLED_BYTES", 30_000)
+    monkeypatch.setattr(text_rules, "VALIDATION_BYTES", 5_000)
     Path("large.txt").write_text("".join(f"{n:07} is a number.\n" for n in range(18_000)))
     Path("small.txt").write_text(STORY.read_text()[:20_000])
     return "--trainer.accelerator=cpu", "--sample.max_new_tokens=0", "--data.tokenizer=bytes"
@@ -299,10 +300,19 @@ def test_a_large_mixture_is_sampled_and_keeps_its_proportions(project, small_sam
 
 @given(sizes=st.lists(st.integers(10**3, 10**10), min_size=1, max_size=30))
 def test_the_sample_of_any_mixture_can_be_tokenized_in_time(sizes):
-    recipe = rules.Recipe({})
-    rules.choose_text(recipe, 1e15, sum(sizes), True, 1e6, sizes, affordable=1e6)
+    recipe = Recipe({})
+    text_rules.choose_text(recipe, 1e15, sum(sizes), True, 1e6, sizes, affordable=1e6)
     sampled = sum(min(size, recipe["data.max_train_bytes"] or size) for size in sizes)
     assert min(sum(sizes), 0.95e6) <= sampled <= 1.5e6
+
+
+@pytest.mark.parametrize(("stated_epochs", "has_bpe_dropout"), [(1, False), (4, True)])
+def test_a_sample_gets_bpe_dropout_only_if_it_is_repeated(stated_epochs, has_bpe_dropout):
+    recipe = Recipe({"trainer.max_epochs": stated_epochs})
+    text_rules.choose_text(recipe, 1e13, 1e9, True, 1e6)
+    sample_bytes = recipe["data.max_train_bytes"]
+    rules.pretraining(recipe, 1e13, rules.TrainingText(sample_bytes, sample_bytes // 4, 4096))
+    assert bool(recipe["data.bpe_dropout"]) == has_bpe_dropout
 
 
 def test_a_large_val_path_does_not_take_the_budget(project, small_samples, monkeypatch):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from steadygpt.addons.budget import rules, source_sizes
+from steadygpt.addons.budget import source_sizes, text_rules
 from steadygpt.addons.budget.machine import Machine
 from steadygpt.data.settings import TextSettings
 from steadygpt.support.timing import Stopwatch
@@ -22,8 +22,8 @@ needs_documents = pytest.mark.needs_addon("documents")
 @pytest.fixture(autouse=True)
 def small_sizes(project, monkeypatch):
     """So that a few hundred kB stand for a large source."""
-    monkeypatch.setattr(rules, "FEWEST_SAMPLED_BYTES", 30_000)
-    monkeypatch.setattr(rules, "VALIDATION_BYTES", 5_000)
+    monkeypatch.setattr(text_rules, "FEWEST_SAMPLED_BYTES", 30_000)
+    monkeypatch.setattr(text_rules, "VALIDATION_BYTES", 5_000)
     monkeypatch.setattr(source_sizes, "ENOUGH_TEXT_BYTES", 40_000)
     monkeypatch.setattr(source_sizes, "START_BYTES", (2**14, 2**19))
 

@@ -9,9 +9,9 @@ from tests.addons.datasets.test_datasets import shards
 @pytest.mark.slow
 @pytest.mark.needs_addon("budget")
 def test_a_budget_fetches_what_it_can_read(hub, steady, monkeypatch):
-    from steadygpt.addons.budget import rules
+    from steadygpt.addons.budget import text_rules
 
-    monkeypatch.setattr(rules, "FEWEST_SAMPLED_BYTES", 10_000)
+    monkeypatch.setattr(text_rules, "FEWEST_SAMPLED_BYTES", 10_000)
     hub.push(shards())
     steady("fit", "--data.path", URL, "--budget", "1e9", "--trainer.accelerator=cpu").ok()
     assert len(hub.fetched) < 12

@@ -9,7 +9,7 @@ sequence (a window).
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from steadygpt.addons.budget import rules
+from steadygpt.addons.budget import rules, text_rules
 from steadygpt.addons.budget.machine import Machine
 from steadygpt.addons.budget.recipe import Recipe
 from steadygpt.addons.budget.rules import TrainingText
@@ -99,7 +99,7 @@ def _assume_text(recipe: Recipe, flops: float, make_data: MakeData, tokens: floa
     """
     size_bytes = _ASSUMED_BYTES_PER_TOKEN * tokens
     is_bpe = make_data({}).tokenizer_name == "bpe"
-    rules.choose_text(recipe, flops, size_bytes, is_bpe, weights=None)
+    text_rules.choose_text(recipe, flops, size_bytes, is_bpe, weights=None)
     vocab_size = make_data(recipe.chosen).vocab_size_if_absent() or 0
     return MeasuredText(
         TrainingText(int(size_bytes), int(tokens), vocab_size),
@@ -131,14 +131,14 @@ def _choose_preparation(
 
     # From scratch there is no network yet, so interpolate the usual size for these FLOPs.
     likely_weights = rules.weights_of(base) if base else rules.along(rules.PARAMETERS, flops)
-    rules.choose_text(
+    text_rules.choose_text(
         recipe,
         flops,
         sum(training_bytes),
         is_bpe=is_bpe,
         weights=likely_weights if has_text else None,  # None: never cut pre-tokenized files
         sizes=training_bytes,
-        affordable=max(affordable_bytes, rules.VALIDATION_BYTES),
+        affordable=max(affordable_bytes, text_rules.VALIDATION_BYTES),
     )
     return training_bytes
 

@@ -8,7 +8,7 @@ the run has for training.
 import math
 
 from steadygpt import seams
-from steadygpt.addons.budget import rules
+from steadygpt.addons.budget import rules, text_rules
 from steadygpt.addons.budget.budget import Budget
 from steadygpt.addons.budget.budget_text import HeldOut
 from steadygpt.addons.budget.fine_tuning import is_large
@@ -119,7 +119,7 @@ def short_validation(
     speed = NOMINAL_FLOPS_PER_SECOND["cpu" if machine.is_cpu else "gpu"]
     budget_flops = budget.flops or (budget.seconds or 0) * speed * machine.processes
     # Even a usual validation scores only about `VALIDATION_BYTES` of the text.
-    usual_share = min(1, rules.VALIDATION_BYTES / max(1, held_out.bytes))
+    usual_share = min(1, text_rules.VALIDATION_BYTES / max(1, held_out.bytes))
     scored_tokens = held_out.tokens * usual_share
     validation_flops = scored_tokens * _forward_flops(recipe, shape)
     is_short_already = scored_tokens <= 2 * SHORT_VALIDATION_TOKENS
@@ -148,7 +148,7 @@ def choose_scored_text(
     tokens_per_batch = windows_per_batch * _tokens_per_window(recipe, held_out)
     share_per_batch = tokens_per_batch / max(1, held_out.tokens)
     # Whatever the budget, the same text is scored, so that the scores of a sweep compare.
-    usual_share = rules.rounded(rules.VALIDATION_BYTES / max(1, held_out.bytes))
+    usual_share = rules.rounded(text_rules.VALIDATION_BYTES / max(1, held_out.bytes))
     is_far_larger_than_usual = usual_share < 0.5
     is_far_over_allowance = whole_flops > 2 * VALIDATING_SHARE * flops
     is_too_long = is_far_larger_than_usual and is_far_over_allowance

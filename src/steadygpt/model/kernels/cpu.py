@@ -12,7 +12,7 @@ from steadygpt.support.devices import has_quick_bf16
 # Attention by products holds its weights for the backward pass, and those grow with the square of
 # the context. Up to this length they take no more memory than a block's other activations.
 LONGEST_HELD_CONTEXT = 1024
-# In fp32 they take twice the memory, so the limit is half. Shorter contexts were not measured.
+# In fp32 they take twice the memory, so the limit is half. Contexts under 64 were not measured.
 HELD_FP32_CONTEXTS = range(64, LONGEST_HELD_CONTEXT // 2 + 1)
 HAS_QUICK_BF16_PRODUCTS = IS_AMD_WITH_AVX512 and has_quick_bf16()
 DROPOUT_LEVELS = 2**16  # the rate is rounded to a multiple of 1 / DROPOUT_LEVELS

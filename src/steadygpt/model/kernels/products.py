@@ -113,7 +113,7 @@ def suits_halves(x: Tensor, weight: Tensor) -> bool:
         and torch.get_num_threads() == 2  # as measured
         and x.dtype == weight.dtype == torch.float32
         and rows % 2 == 0
-        and rows >= 2 * max(weight.shape)  # so that each half outweighs its own gradient
+        and rows >= 2 * max(weight.shape)  # so that adding the two gradients costs little
         and rows * weight.numel() >= FEWEST_MULTIPLY_ADDS
         and not torch.is_autocast_enabled("cpu")
     )
