@@ -66,8 +66,13 @@ def build_trainer(settings: Settings) -> Trainer:
 
 def build_logger(folder: RunFolder) -> TensorBoardLogger:
     """Log to the run's own folder, so that a resumed run continues its curves."""
+    # A ModelCheckpoint saves under this path, and forgets its best files if it is spelt otherwise.
+    path = folder.path.resolve()
     return TensorBoardLogger(
-        save_dir=folder.path.parent, name="", version=folder.path.name, default_hp_metric=False
+        save_dir=path.parent,
+        name="",
+        version=path.name,
+        default_hp_metric=False,
     )
 
 

@@ -290,8 +290,8 @@ def test_a_run_without_the_description_callback_resumes(project, edited):
 def test_a_bar_and_a_second_logger_can_be_added_in_fit(project, edited):
     edit_only("fit.py", "from lightning", "import lightning.pytorch as pl\nfrom lightning")
     edit_only("fit.py", "return TensorBoardLogger(", "board = TensorBoardLogger(")
-    both = "metric=False\n    )\n    return [board, pl.loggers.CSVLogger(folder.path)]"
-    edit_only("fit.py", "metric=False\n    )", both)
+    both = "metric=False,\n    )\n    return [board, pl.loggers.CSVLogger(folder.path)]"
+    edit_only("fit.py", "metric=False,\n    )", both)
     shown = edited("fit.py", " Progress(),", " Progress(), pl.callbacks.TQDMProgressBar(),", SHORT)
     assert "Epoch 0" in shown
     assert "val_loss" in next(project.run().rglob("metrics.csv")).read_text()

@@ -17,6 +17,7 @@ CPU = torch.device("cpu")
 READING_DATA = -2
 ENDING_EPOCH = -3
 STARTING_EPOCH = -4
+MOVING_BATCH = -7
 
 _SEED_BYTES = 7  # 56 bits, within the 64 that torch takes
 

@@ -18,7 +18,13 @@ from steadygpt.training.callbacks import callbacks_of
 from steadygpt.training.devices.hardware import loss_scaler
 from steadygpt.training.resume.length import RunLength
 from steadygpt.training.resume.planning import plan_steps
-from steadygpt.training.resume.seeding import ENDING_EPOCH, STARTING_EPOCH, reseed, run_seed
+from steadygpt.training.resume.seeding import (
+    ENDING_EPOCH,
+    MOVING_BATCH,
+    STARTING_EPOCH,
+    reseed,
+    run_seed,
+)
 from steadygpt.training.resume.streams import Stream
 from steadygpt.training.state import state_of
 from steadygpt.training.text.on_disk import text_of
@@ -169,11 +175,14 @@ class Steps(Callback):
                 length_in_stream = state.length
                 batches = stream.batches(trainer, state.length, skipped_windows, loader_state)
 
-            batches_of_step = islice(batches, trainer.accumulate_grad_batches)
-            if stream.scores_every_token:  # so the batches need no weights, and no state is saved
-                yield from batches_of_step
-            else:
-                yield from self._weighted_batches(trainer, stream, batches_of_step)
+            batches_of_step: Iterator[Any] = islice(batches, trainer.accumulate_grad_batches)
+            if not stream.scores_every_token:  # or else they need no weights, and save no state
+                batches_of_step = self._weighted_batches(trainer, stream, batches_of_step)
+            for index_in_step, batch in enumerate(batches_of_step):
+                # `on_before_batch_transfer` and its like run before `on_train_batch_start` seeds.
+                place = _place_in_step(trainer, index_in_step)
+                reseed(trainer.strategy.root_device, MOVING_BATCH, step, place)
+                yield batch
 
     def _weighted_batches(
         self, trainer: Trainer, stream: Stream, batches_of_step: Iterator[Any]
@@ -292,10 +301,8 @@ class Steps(Callback):
         self._defer_size_change(trainer)  # the next line needs this step's own accumulation
         index_in_step = batch_idx % trainer.accumulate_grad_batches
         self.begins_step = index_in_step == 0
-        # Number the step's batches across all processes. A batch then gets the same seed on any
-        # number of processes.
-        place_in_step = index_in_step * trainer.world_size + trainer.global_rank
-        reseed(trainer.strategy.root_device, trainer.global_step, place_in_step)
+        place = _place_in_step(trainer, index_in_step)
+        reseed(trainer.strategy.root_device, trainer.global_step, place)
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
@@ -409,6 +416,11 @@ class _RunLoader:
 def _plan(trainer: Trainer) -> None:
     """Plan the run's steps from the user's training loader, and keep the plan in its state."""
     plan_steps(trainer, trainer.lightning_module, loop.given_train_loader(trainer))
+
+
+def _place_in_step(trainer: Trainer, index_in_step: int) -> int:
+    """Number a batch among all processes' in its step, to seed it alike on any number of them."""
+    return index_in_step * trainer.world_size + trainer.global_rank
 
 
 def _saves_state(callback: Callback) -> bool:
