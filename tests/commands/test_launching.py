@@ -82,7 +82,7 @@ def test_bash_completes_commands_cases_and_flags(steady):
 
     def complete(*words):
         typed = f"COMP_WORDS=(steadygpt {' '.join(words)}); COMP_CWORD={len(words)}"
-        lines = f'{script}\n{typed}; _steadygpt; echo "${{COMPREPLY[@]}}"'
+        lines = f'{script}\n{typed}; _${{COMP_WORDS[0]}}; echo "${{COMPREPLY[@]}}"'
         return subprocess.run(["bash"], input=lines, capture_output=True, text=True).stdout.split()
 
     assert complete("re") == ["report", "review"] and complete("cost", "ma") == ["matmul"]

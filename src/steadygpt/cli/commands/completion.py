@@ -74,4 +74,4 @@ def completion(shell: Literal["bash", "zsh"]) -> None:
         )
         _add_arguments_of(name, parser)
     script = shtab.complete(root, shell)
-    print(script.replace("_shtab_steadygpt", "_steadygpt"))  # the prefix of its shell functions
+    print(script.replace(f"_shtab_{root.prog}", f"_{root.prog}"))  # its shell functions' prefix
