@@ -11,6 +11,6 @@ with startup.long_lived_imports():
     import torch.utils.tensorboard  # noqa: F401
 
     from steadygpt.cli.commands import fit  # noqa: F401
-    from steadygpt.cli.parser import settings_parser
+    from steadygpt.cli.parser import stock_parser
 
-    settings_parser("fit", with_help=False)  # the first one reads and parses the classes' source
+    stock_parser("fit")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from steadygpt import seams
+from steadygpt.cli.parsing import defaults_of
 from steadygpt.cli.request import Request
 from steadygpt.inference.loading import base_shape_of, open_model
 from steadygpt.model.family import Family
@@ -100,7 +101,7 @@ def _warn_of_gpt_settings(request: Request, family: Family, adopted: dict[str, A
 
     `adopted` has the settings that the base model overwrites. Those get a notice of their own.
     """
-    defaults = request.parser.get_defaults()
+    defaults = defaults_of(request.parser)
     keys = [f"model.{name}" for name in (*NETWORK_SETTINGS, "dropout")]
     changed = [key for key in keys if request.config.get(key) != defaults.get(key)]
     unused = [key for key in changed if key not in adopted]

@@ -1,6 +1,7 @@
 """The parser of a run's settings. The classes' signatures and `settings.py` are its schema."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from jsonargparse import ArgumentParser, set_parsing_settings
@@ -117,6 +118,15 @@ def settings_parser(
             parser.add_class_arguments(kind, group)
     _add_options(parser, command)
     return parser
+
+
+@cache
+def stock_parser(command: str) -> ArgumentParser:
+    """Return the command's parser for our own classes, without help.
+
+    Building one takes a tenth of a second, which a sweep would pay for each trial that it plans.
+    """
+    return settings_parser(command, with_help=False)
 
 
 def _add_model_and_data(

@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
-from jsonargparse import ArgumentError, ArgumentParser
+from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
 from steadygpt.errors import UserError
 from steadygpt.support.limits import MOST_DIGITS
@@ -23,10 +23,15 @@ _OVERLONG_NUMBER = re.compile(rf"(--[\w.]+=)?-?\d{{{MOST_DIGITS + 1},}}")
 log = logging.getLogger(__name__)
 
 
-@lru_cache(maxsize=1)  # this is called for every config file, and `get_defaults` is slow
+@lru_cache(maxsize=8)  # a command asks several times, and `get_defaults` is slow
+def defaults_of(parser: ArgumentParser) -> Namespace:
+    """Return the default of each setting and option. All callers share it, so do not change it."""
+    return parser.get_defaults()
+
+
 def known_keys(parser: ArgumentParser) -> list[str]:
     """Return the dotted key of each setting and option that the parser takes."""
-    return list(parser.get_defaults().keys())
+    return list(defaults_of(parser).keys())
 
 
 @contextmanager

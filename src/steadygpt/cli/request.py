@@ -19,8 +19,15 @@ from jsonargparse import ArgumentParser, Namespace
 from steadygpt import seams
 from steadygpt.cli.config_files import Argument, expand_configs
 from steadygpt.cli.config_keys import inline_configs
-from steadygpt.cli.parser import STOCK, STOCK_KEYS, classes_in, gpt_class_in, settings_parser
-from steadygpt.cli.parsing import note_repeats, short_errors
+from steadygpt.cli.parser import (
+    STOCK,
+    STOCK_KEYS,
+    classes_in,
+    gpt_class_in,
+    settings_parser,
+    stock_parser,
+)
+from steadygpt.cli.parsing import defaults_of, note_repeats, short_errors
 from steadygpt.cli.setting_checks import leaves_lr_to_us
 from steadygpt.cli.stated import stated_keys
 from steadygpt.data.tokens.vocabularies import LEARNED
@@ -126,7 +133,7 @@ class Request:
 
     def defaults(self) -> dict[str, Any]:
         """Return each setting's default, in the form of `settings`."""
-        return self._as_plain_values(self.parser.get_defaults())
+        return self._as_plain_values(defaults_of(self.parser))
 
     def _as_plain_values(self, config: Namespace) -> dict[str, Any]:
         """Turn a config into what YAML can hold, without the command's own options."""
@@ -145,7 +152,12 @@ def read_request(command: str, typed: list[str], description: str = "") -> Reque
     classes = classes_in(arguments, command)
     gpt_class = gpt_class_in(arguments)
     asks_for_help = "-h" in typed or "--help" in typed
-    parser = settings_parser(command, description, classes, bool(gpt_class), asks_for_help)
+    prints_config = any(word.startswith("--print_config") for word in typed)
+    # A parser remembers `--print_config` after an error, so that one must not be used again.
+    if classes == STOCK and not (gpt_class or asks_for_help or prints_config):
+        parser = stock_parser(command)
+    else:
+        parser = settings_parser(command, description, classes, bool(gpt_class), asks_for_help)
     words = inline_configs(arguments, parser, STOCK_KEYS)  # each config as `--config=<YAML text>`
     if asks_for_help:
         from steadygpt.cli.settings_help import short_help
@@ -157,7 +169,6 @@ def read_request(command: str, typed: list[str], description: str = "") -> Reque
     request = Request(command, arguments, classes, gpt_class, parser)
     # The first parse only finds the checkpoint, so it must not print the config yet.
     words_without_print = [word for word in words if not word.startswith("--print_config")]
-    prints_config = words_without_print != words
     hiding_secrets = _printing_no_secrets() if prints_config else nullcontext()
     with short_errors(parser, words), hiding_secrets:
         request.config = parser.parse_args(words_without_print)

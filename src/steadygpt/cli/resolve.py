@@ -10,6 +10,7 @@ from lightning.pytorch import seed_everything
 from steadygpt import seams
 from steadygpt.cli import setting_checks
 from steadygpt.cli.hardware import precision_of, settle_device
+from steadygpt.cli.parsing import defaults_of
 from steadygpt.cli.request import TEXT_KEYS, Request, seed_of
 from steadygpt.cli.stated import is_typed
 from steadygpt.data.tokens.tokenizer import Conventions
@@ -175,7 +176,7 @@ def _check_settings(request: Request, precision: str, changed: list[Change]) -> 
     setting_checks.refuse_mistakes(config, request.gpt_class, is_new_fit, bool(request.checkpoint))
     check_strategy(config.trainer.strategy, precision, request.classes["model"])
     keys = {change.key for change in changed} if request.checkpoint else RULES.keys()
-    defaults = request.parser.get_defaults()
+    defaults = defaults_of(request.parser)
     setting_checks.warn_of_unused_settings(config, request.gpt_class, defaults, keys)
 
 
