@@ -16,6 +16,7 @@ from tests.skipping import EVERY_ADDON
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(many workers|smaller than the logging interval)")
 def test_the_python_examples_run():
     names = {}

@@ -106,6 +106,7 @@ def surface(project):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.needs_addon(*EVERY_ADDON)
 def test_every_name_in_the_released_manual_is_still_there(project):
     released = json.loads(Path(ROOT, "tests/fixtures/released_names.json").read_text())

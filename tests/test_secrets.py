@@ -97,8 +97,8 @@ def commands(url, project, run):
         yield name, text
 
 
+@pytest.mark.slow
 @pytest.mark.needs_addon("review")
-@pytest.mark.slow_after_first
 @pytest.mark.parametrize("form", ["query", "password", "signed", "slash"])
 def test_no_command_lets_a_secret_out(project, steady, unbroken, site, form):
     forms = {

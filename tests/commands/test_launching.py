@@ -75,6 +75,7 @@ def test_the_wheel_holds_the_package_alone_and_trains_outside_the_checkout(tmp_p
     assert done.stdout.startswith(str(tmp_path / "site")) and "Finished" in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.needs_addon("reports", "review")
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 def test_bash_completes_commands_cases_and_flags(steady):

@@ -108,6 +108,7 @@ class MetricsByEpoch(GPTModule):
         return loss
 
 
+@pytest.mark.slow
 def test_a_metric_that_is_logged_by_epoch_goes_on_through_a_resume(project):
     arguments = own(MetricsByEpoch), "--trainer.max_steps=12"
     project.fit(*arguments).ok()

@@ -122,6 +122,7 @@ def test_each_name_in_the_list_finds_its_run(project, steady, asked):
     assert project.record(0)["step"] == 6 and not asked
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "typed, meant",
     [

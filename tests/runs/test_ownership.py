@@ -63,7 +63,7 @@ def test_auto_resume_knows_a_stored_run_whose_defaults_have_changed(steady):
         assert f"from step {first}" in steady(*command, f"--trainer.max_steps={last}").ok().out
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["a file", "last", "the folder"])
 def test_a_branch_resumes_whatever_has_become_of_its_parent(project, start):
     project.interrupt(5)

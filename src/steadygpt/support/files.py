@@ -13,6 +13,7 @@ import time
 import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import BinaryIO
@@ -188,19 +189,21 @@ def is_users_path(path: Path) -> bool:
     That is any path outside Python's own library, steadygpt and the installed packages.
     """
     path = path.resolve()
-
-    def lies_in(folder: str | Path) -> bool:
-        return path.is_relative_to(Path(folder).resolve())
-
     # This runs for many modules at startup, so try the known folders before the slower glob below.
-    usual_places = (str(_PACKAGE), sysconfig.get_path("stdlib"), *site.getsitepackages())
-    if any(lies_in(folder) for folder in usual_places):
+    if any(path.is_relative_to(folder) for folder in _library_folders()):
         return False
     # Any other folder on `sys.path` holds installed packages if pip has left a .dist-info there.
     for folder in sys.path:
-        if lies_in(folder) and any(Path(folder).glob("*.dist-info")):
+        if path.is_relative_to(Path(folder).resolve()) and any(Path(folder).glob("*.dist-info")):
             return False
     return True
+
+
+@cache
+def _library_folders() -> list[Path]:
+    """Return the folders of steadygpt, of Python's own library and of the installed packages."""
+    folders = (_PACKAGE, sysconfig.get_path("stdlib"), *site.getsitepackages())
+    return [Path(folder).resolve() for folder in folders]
 
 
 def is_users_module(module: ModuleType | None) -> bool:

@@ -26,6 +26,7 @@ def box(tmp_path):
     return f"likeazure://{tmp_path.name}"
 
 
+@pytest.mark.slow
 def test_one_file_is_read_and_a_run_is_uploaded(project, unbroken, box, own_cache):
     LikeAzure().pipe_file(f"{box}/text.txt", project.text.read_bytes())
     places = f"--data.path={box}/text.txt", f"--trainer.default_root_dir={box}"

@@ -44,6 +44,7 @@ def test_it_takes_the_model_that_knows_such_text_and_says_why(project, steady, s
     assert "already finished" in again.out and "Downloading" not in again.err
 
 
+@pytest.mark.slow
 def test_it_trains_from_scratch_on_text_that_no_model_knows(project, steady):
     project.text.write_text("".join(f"{n} {HINDI}" for n in range(40)), "utf-8")
     result = steady("fit", f"--data.path={project.text}", *AUTO).ok()

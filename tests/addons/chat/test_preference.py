@@ -197,10 +197,10 @@ def test_it_learns_resumes_exactly_and_exports(project, bases, steady, rank):
     steady("chat", project.run(), "--prompt=Why?", "--max_new_tokens=2").ok()
 
 
+@pytest.mark.slow
 @posix_only
 @pytest.mark.parametrize("overlay", OVERLAYS)
 @pytest.mark.parametrize("rank", [0, 4])
-@pytest.mark.slow_after_first
 def test_two_processes_match_one(project, bases, overlay, rank):
     flags = preferring(bases["llama3"], f"--model.lora_rank={rank}", "--data.val_fraction=0.09")
     flags += ["--data.global_batch_size=6", "--trainer.accumulate_grad_batches=1"]

@@ -39,6 +39,7 @@ def without_chat(tmp_path_factory):
     return python_without(["chat"], tmp_path_factory.mktemp("without_chat"))
 
 
+@pytest.mark.slow
 def test_plain_text_loads_no_reader_of_rows_and_nothing_of_chats(tmp_path, own_cache):
     Path("prose.txt").write_text("The user asked a question about the text.\n" + STORY.read_text())
     python = python_without([], tmp_path / "source")
@@ -48,6 +49,7 @@ def test_plain_text_loads_no_reader_of_rows_and_nothing_of_chats(tmp_path, own_c
     assert not {"steadygpt.data.reading.tables", "steadygpt.data.reading.records"} & {*loaded}
 
 
+@pytest.mark.slow
 def test_without_it_chats_are_refused_and_plain_text_keeps_its_cache(
     steady, without_chat, own_cache
 ):
@@ -67,6 +69,7 @@ def test_without_it_chats_are_refused_and_plain_text_keeps_its_cache(
     assert all("needs the add-on chat" in refusal for refusal in refusals), refusals
 
 
+@pytest.mark.slow
 def test_without_it_a_model_generates_and_does_not_chat(without_chat, unbroken):
     script = (
         "import sys, steadygpt; model = steadygpt.load(sys.argv[1]); "

@@ -37,6 +37,7 @@ def card(folder="out"):
     return Path(folder, "README.md").read_text()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
 @pytest.mark.parametrize("shape", ["gpt2", "qwen3"])
 def test_the_card_has_the_loss_that_transformers_finds(steady, trained, shape, dtype):
@@ -50,6 +51,7 @@ def test_the_card_has_the_loss_that_transformers_finds(steady, trained, shape, d
         assert ("Its run measured" in text) == (dtype == "f32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", WITH_QWEN2)
 def test_a_gguf_file_holds_its_own_score(steady, trained, shape):
     exact = stated_loss(export(steady, trained(shape), "hf", "f32").ok().out, "f32")

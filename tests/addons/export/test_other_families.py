@@ -53,7 +53,7 @@ def adapted_as_the_card_says(folder):
     return names["model"].eval()
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.needs_addon("lora", "chat")
 @pytest.mark.parametrize("family", TINY)
 def test_the_export_and_the_adapter_give_the_trained_logits(project, family, record_property):

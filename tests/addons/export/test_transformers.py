@@ -95,6 +95,7 @@ def test_gpt2_scores_the_verdict_as_transformers_does(verdict):
     assert (round(score.loss, 3), score.tokens) == (3.487, 533)
 
 
+@pytest.mark.slow
 def test_a_sharded_bf16_model_with_padding_fine_tunes_and_resumes_without_its_base(
     project, transformers, exported
 ):

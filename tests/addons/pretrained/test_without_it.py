@@ -54,6 +54,7 @@ def test_tasks_are_refused_and_a_text_is_scored(unbroken, steady, delete_addon):
     steady("evaluate", unbroken.run(), "--tasks", "piqa").refused(f"--tasks {REFUSAL}")
 
 
+@pytest.mark.slow
 def test_a_run_and_a_tokenizer_json_can_be_named(unbroken, project, delete_addon):
     Path("tokenizer.json").write_text(load(unbroken.run(), "cpu").tokenizer.definition)
     delete_addon()
@@ -62,6 +63,7 @@ def test_a_run_and_a_tokenizer_json_can_be_named(unbroken, project, delete_addon
     project.fit("--data.tokenizer", "tokenizer.json").ok()
 
 
+@pytest.mark.slow
 def test_a_fine_tune_resumes_and_generates(bases, project, steady, delete_addon):
     shutil.copytree(bases["qwen2"], "model")
     project.fit("--model.init_from", "model").ok()

@@ -201,6 +201,7 @@ def test_a_config_can_give_a_reason_for_each_check(project):
 SHIPPED = [p.stem for p in sorted((ROOT / "configs").glob("*.yaml")) if "data:" in p.read_text()]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", SHIPPED)
 def test_every_shipped_config_passes_strictly(steady, request, name):
     arguments = ["review", "--config", f"configs/{name}.yaml", "--strict"]
