@@ -113,12 +113,30 @@ def test_attachments_and_other_forms_of_the_text_are_left_out():
         "________________\nVon: Bo\nGesendet: Montag\nAn: Ann\nBetreff: Brot\n\nRoggen?",
         "-------- Original message --------From: Bo <bo@example.org> Date: 6/1/20 Rye?",
         "---------- Forwarded message ---------\nFrom: Bo <bo@example.org>\nDate: x\nTo: A\n\nRye?",
+        "Von: Bo\nGesendet: Montag\nAn: Ann\nBetreff: Brot\n\nRoggen?",
+        "De : Bo\nEnvoyé : lundi\nÀ : Ann\nObjet : Pain\n\nSeigle ?",
+        "-------- Forwarded Message --------\nSubject: \tBread\nDate: \tMon, 1 Jun 2020\n"
+        "From: \tBo <bo@example.org>\nTo: \tAnn\n\n\n\nRye?",
+        "----- Forwarded message from Bo Miller-Baker <bo.miller-baker@example.org> -----\n\n"
+        "Date: Mon, 1 Jun 2020\nFrom: Bo <bo@example.org>\nTo: Ann\nSubject: Bread\n\nRye?",
         "begin 644 loaf.png\nM4G)Y92!B<F5A9\n`\nend",
         "-----BEGIN PGP SIGNATURE-----\n\niQEzBAEBCAAdFiEE\n-----END PGP SIGNATURE-----",
     ],
 )
 def test_a_quoted_mail_or_an_encoded_file_below_the_text_is_left_out(rest):
     assert own_text(f"{FIRST}\n\n{rest}\n") == FIRST + "\n"
+
+
+def test_a_line_like_a_header_stays_above_a_quoted_mail():
+    text = "PS: bring bread.\nFrom: Bo <bo@example.org>\nSent: Monday\nTo: Ann\n\nRye?\n"
+    assert own_text(text) == "PS: bring bread.\n"
+
+
+def test_a_mail_that_thunderbird_forwards_in_html_is_left_out():
+    headers = {"Subject": "Bread", "Date": "Monday", "From": "bo@example.org", "To": "Ann"}
+    rows = "".join(f"<tr><th>{name}: </th><td>{value}</td></tr>" for name, value in headers.items())
+    html = f"<p>See this.</p><br>-------- Forwarded Message --------<table>{rows}</table>Rye?"
+    assert own_text(html, subtype="html") == "See this.\n"
 
 
 def test_answers_between_quotations_stay():
@@ -131,6 +149,7 @@ def test_answers_between_quotations_stay():
     [
         "Good morning.\n\nFrom the mill comes flour.\nNote: it is dear.\n",
         "Our trip:\n\nFrom: Oslo\nTo: Bergen\nDate: Monday\n\nBring bread.\n",
+        "--- Our trip ---\nDate: Monday\nFrom: Oslo\nTo: Bergen\n\nBring bread.\n",
         "Try this:\n\n    if warm:\n        bake()\n\n- rye\n- oats\n\nThanks,\nAnn\n",
         "This is my plan.\n\nbegin 100 loaves at once\nand sell them.\n",
     ],

@@ -6,7 +6,7 @@ train the model on it.
 
 import re
 
-# The first line of the headers above a mail that is quoted without marks, as Outlook does it.
+# One of the headers above a mail that is quoted without marks. Outlook writes it first.
 _FROM_HEADER = re.compile(
     r"\s*\*?(From|Von|De|Da|Van|Od|Från|Fra|Lähettäjä|Feladó|Kimden|От|Від|发件人|寄件者|差出人"
     r"|보낸 사람) ?[:：]"
@@ -16,9 +16,13 @@ _HEADERS_ON_ONE_LINE = re.compile(r"-{3,}[\w ]+-{3,} ?From: ")
 _HEADER = re.compile(r"\s*\*?\w[\w -]{,20}[:：]")  # like "Sent:" or "*Subject:*"
 _LINES_TO_SEARCH = 6  # for a quoted mail's headers, of which some may wrap onto a second line
 _LEAST_HEADERS = 3
-_ADDRESS_OR_SUBJECT = re.compile(r"\w@\w|Subject:")
+_ADDRESS_OR_SUBJECT = re.compile(
+    r"\w@\w|(Subject|Betreff|Objet|Sujet|Asunto|Assunto|Oggetto|Onderwerp|Temat|Předmět|Ämne|Emne"
+    r"|Aihe|Tárgy|Konu|Тема|主题|主旨|件名|제목) ?[:：]"
+)
 # A line above those headers: "________", "-----Original Message-----", "Begin forwarded message:".
-_DIVIDER = re.compile(r"\s*([-_]{2,}|[-_]{2,}[^-_].{,60}[-_]{2,}|Begin forwarded message:)\s*")
+_TITLED_DIVIDER = re.compile(r"\s*([-_]{2,}[^-_].{,120}[-_]{2,}|Begin forwarded message:)\s*")
+_DIVIDER = re.compile(rf"\s*[-_]{{2,}}\s*|{_TITLED_DIVIDER.pattern}")
 # What a line that introduces a quotation has before its colon: an address, a time, or a verb.
 _INTRODUCES = re.compile(r"\w@\w|\d:\d\d|\b(wrote|writes|schrieb|schreef|écrit|escribió|scritto)\b")
 _DATE = re.compile(r"\b(19|20)\d\d\b|\d:\d\d")  # a year or a time
@@ -123,14 +127,25 @@ def _begins_headers(lines: list[str], index: int) -> bool:
     """Tell whether an earlier mail's headers, like "From:", "Sent:" and "To:", begin here."""
     if _HEADERS_ON_ONE_LINE.match(lines[index]):
         return True
-    if not _FROM_HEADER.match(lines[index]):
+    if not _HEADER.match(lines[index]):
         return False
     headers = list(filter(_HEADER.match, lines[index : index + _LINES_TO_SEARCH]))
+    if len(headers) < _LEAST_HEADERS or not any(map(_FROM_HEADER.match, headers)):
+        return False
+    has_address_or_subject = any(map(_ADDRESS_OR_SUBJECT.search, headers))
+    # Below a line like "--- Forwarded Message ---", Thunderbird and Mutt put other headers first.
+    if not _FROM_HEADER.match(lines[index]):
+        return has_address_or_subject and bool(_TITLED_DIVIDER.fullmatch(_text_above(lines, index)))
     # Ordinary text, like an itinerary, may have "From:" and "To:" too. So require a divider like
     # "-----Original Message-----" above the headers, or an address or "Subject:" among them.
     is_below_divider = index > 0 and bool(_DIVIDER.fullmatch(lines[index - 1]))
-    is_of_a_mail = is_below_divider or any(map(_ADDRESS_OR_SUBJECT.search, headers))
-    return len(headers) >= _LEAST_HEADERS and is_of_a_mail
+    return is_below_divider or has_address_or_subject
+
+
+def _text_above(lines: list[str], index: int) -> str:
+    """Return the nearest line above this one that has any text, or "" if there is none."""
+    above = (lines[number] for number in reversed(range(index)))
+    return next(filter(str.strip, above), "")
 
 
 def _is_quotation_next(lines: list[str], index: int) -> bool:
