@@ -133,6 +133,11 @@ def page(*paragraphs):
     return f'<html xmlns="http://www.w3.org/1999/xhtml"><body>{body}</body></html>'
 
 
+def with_parts(content, parts):
+    with zipfile.ZipFile(io.BytesIO(content)) as document:
+        return zipped({name: document.read(name) for name in document.namelist()} | parts)
+
+
 def epub(*chapters):
     """The chapters lie in the file last first, so that only the spine gives their order."""
     numbers = range(len(chapters))

@@ -72,6 +72,25 @@ def test_an_ebook_of_project_gutenberg_loses_its_licence():
     assert documents_in(write("a.epub", book))[0].strip() == FIRST
 
 
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("<dl><dt>Rye</dt><dd>dark</dd><dt>Oats</dt><dd>pale</dd></dl>", "Rye dark Oats pale"),
+        ("Rye<div><i>O</i>ats</div><div>Salt</div>Flour", "Rye Oats Salt Flour"),
+        ("<table><tr><td><div>Rye</div><div>Oats</div></td></tr></table>", "Rye Oats"),
+        ("<figure><figcaption>Rye</figcaption></figure><aside>Oats</aside>", "Rye Oats"),
+        ("<ul><li>Rye</li><ol><li>dark</li></ol><div><li>Oats</li></div></ul>", "Rye dark Oats"),
+        ("<p><ruby>麦<rp>(</rp><rt>むぎ</rt><rp>)</rp></ruby>茶</p>", "麦茶"),
+    ],
+)
+def test_an_ebook_has_the_words_of_the_same_web_page(body, words):
+    chapter = files.page(SECOND).replace("<body>", f"<body>{body}")
+    expected = f"{words} {SECOND}".split()
+    book = files.with_parts(files.epub(""), {"0.xhtml": chapter})
+    assert documents_in(write("a.epub", book))[0].split() == expected
+    assert documents_in(write("a.html", chapter))[0].split() == expected
+
+
 def test_a_page_without_text_does_not_lose_the_rest():
     write("a.pdf", files.pdf([FIRST], None, [SECOND]))
     assert documents_in("a.pdf") == [f"{FIRST}\n{SECOND}\n"]

@@ -2,7 +2,6 @@
 
 import io
 import struct
-import zipfile
 
 import olefile
 import pytest
@@ -11,7 +10,7 @@ from steadygpt import UserError
 from steadygpt.addons.documents import office
 from steadygpt.data.reading import opening
 from tests.addons.documents import files
-from tests.addons.documents.files import FIRST, corpus_from, documents_in, write
+from tests.addons.documents.files import FIRST, corpus_from, documents_in, with_parts, write
 from tests.helpers import ROOT
 
 MINUTES = ROOT / "tests/fixtures/hidden_text/minutes"
@@ -26,11 +25,6 @@ SHOWN_MINUTES = (
 def words_in(name, content):
     (text,) = documents_in(write(name, content))
     return " ".join(text.split())
-
-
-def with_parts(content, parts):
-    with zipfile.ZipFile(io.BytesIO(content)) as document:
-        return files.zipped({name: document.read(name) for name in document.namelist()} | parts)
 
 
 @pytest.mark.parametrize("suffix", [".doc", ".docx", ".odt", ".rtf"])

@@ -1,7 +1,7 @@
-"""Removing from an EPUB the text that its CSS or the attribute `hidden` hides.
+"""Making a copy of an EPUB from which anydoc takes the text that a reader sees.
 
 anydoc knows only the plainest CSS, and so both keeps hidden text and drops visible text. The copy
-that it gets has no CSS left.
+has no CSS left. It also has the book's blocks and lists in the forms that anydoc knows.
 """
 
 from typing import Any
@@ -16,6 +16,12 @@ _CONTAINER_PART = "META-INF/container.xml"  # names the package, which lists the
 _NOTE_TYPES = {"footnote", "endnote", "rearnote", "note", "doc-footnote", "doc-endnote"}
 _TYPE_ATTRIBUTES = ("{http://www.idpf.org/2007/ops}type", "epub:type", "role")
 _ALWAYS_SHOWN = ("html", "body")  # if they are hidden, a script shows them
+# A reader sees each of these on lines of its own, but anydoc joins its words to those around it.
+_JOINED_BLOCKS = (
+    *("div", "dl", "dt", "dd", "li", "figure", "figcaption", "details", "summary", "fieldset"),
+    *("legend", "form", "main", "article", "section", "aside", "header", "footer", "hgroup"),
+    *("nav", "menu", "address", "center"),
+)
 
 
 def as_shown(content: bytes) -> bytes:
@@ -33,6 +39,9 @@ def as_shown(content: bytes) -> bytes:
     for name in _chapter_names(package, package_name):
         root = _parsed(book.read(name))
         _remove_hidden(root, _cascade_of(root, name, follow))
+        zipped.remove(root, list(root.iter("{*}rt")))  # the pronunciation above a character
+        _wrap_strays_in_lists(root)
+        _separate_blocks(root)
         parts[name] = etree.tostring(root.getroottree(), encoding="utf-8")
     return zipped.packed(parts)
 
@@ -102,6 +111,25 @@ def _remove_hidden(root: Any, cascade: css.Cascade) -> None:
         else:
             holders_of_shown.add(element.getparent())
     zipped.remove(root, removed)
+
+
+def _wrap_strays_in_lists(root: Any) -> None:
+    """Make an item of whatever else stands in a list, like an inner list. anydoc drops it."""
+    for outer in list(root.iter("{*}ul", "{*}ol")):
+        for stray in outer.xpath("*[local-name() != 'li']"):
+            item = outer.makeelement("li")
+            outer.replace(stray, item)
+            item.append(stray)
+
+
+def _separate_blocks(root: Any) -> None:
+    """Put an empty paragraph at both ends of each block that anydoc would join to its neighbors."""
+    for block in list(root.iter(*(f"{{*}}{tag}" for tag in _JOINED_BLOCKS))):
+        opening = block.makeelement("p")
+        opening.tail = block.text
+        block.text = None
+        block.insert(0, opening)
+        block.append(block.makeelement("p"))
 
 
 def _is_note(element: Any) -> bool:
