@@ -48,8 +48,10 @@ def adapted_as_the_card_says(folder):
     usage = re.search(r"^    from peft.*?\n\n#", Path(folder, "README.md").read_text(), re.S | re.M)
     peer("peft")
     names = {}
-    in_fp32 = textwrap.dedent(usage[0][:-1]).replace("('base')", "('base', dtype='float32')")
-    exec(in_fp32, names)
+    exec(textwrap.dedent(usage[0][:-1]), names)
+    assert names["tokenizer"].chat_template  # which the base lacks
+    stated = json.loads(Path(folder, "generation_config.json").read_text())
+    assert names["model"].generation_config.eos_token_id == stated["eos_token_id"]
     return names["model"].eval()
 
 

@@ -96,19 +96,24 @@ def write_adapter(checkpoint: StoredModel, folder: Path, scorer: Scorer, title: 
 
 
 def _usage(base: _PublishedBase, auto_class: str, title: str) -> str:
-    """Return the README's example, which loads the base model and the exported adapters.
+    """Return the README's example, which loads the base, the adapters and their tokenizer.
 
     If the base's name is unknown, the example has the placeholder 'BASE'.
     """
     lines = [
         "from peft import PeftModel",
-        f"from transformers import {auto_class}",
+        f"from transformers import {auto_class}, AutoTokenizer, GenerationConfig",
         "",
-        f"base = {auto_class}.from_pretrained({base.name or 'BASE'!r})",
+        # The export is checked and scored in f32. transformers would take the type of the base's
+        # file, which is mostly bf16, and then write other text.
+        f"base = {auto_class}.from_pretrained({base.name or 'BASE'!r}, dtype='float32')",
+        # PEFT generates with the base's stop tokens, and the run may have added one.
+        f"base.generation_config = GenerationConfig.from_pretrained({title!r})",
     ]
     if base.grown_vocab_size:  # the run has added tokens
         lines.append(f"base.resize_token_embeddings({base.grown_vocab_size})")
     lines.append(f"model = PeftModel.from_pretrained(base, {title!r})")
+    lines.append(f"tokenizer = AutoTokenizer.from_pretrained({title!r})")
     return "\n".join(lines)
 
 
