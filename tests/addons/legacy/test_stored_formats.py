@@ -104,6 +104,17 @@ def test_a_version_two_run_opens_and_resumes_to_its_stored_weights(steady, tmp_p
     torch.testing.assert_close(dict(weights), stored, atol=1e-4, rtol=0)
 
 
+def assert_resumes_to_its_stored_weights(steady, folder, name):
+    steady("generate", name, "--prompt=The", "--max_new_tokens=2").ok()
+    if name == "shards":
+        Job(folder, "fit", "--ckpt_path", name, "--checkpoint.sharded=false").ok()
+    else:
+        steady("fit", "--ckpt_path", name).ok()
+    weights = whole_checkpoint(folder / name / "checkpoints/last.ckpt")["state_dict"]
+    released = load_file(f"{name}_at_step_12.safetensors")
+    torch.testing.assert_close(dict(weights), released, atol=1e-4, rtol=0)
+
+
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ["muon", "lora", "dpo", pytest.param("shards", marks=posix_only)])
 @pytest.mark.needs_addon("chat")
@@ -113,11 +124,26 @@ def test_a_version_three_run_opens_and_resumes_to_its_stored_weights(steady, tmp
     stored = torch.load(last, weights_only=True)
     assert stored["global_step"] == 6
     assert stored["steadygpt"]["format_version"] == 3 and stored["steadygpt"]["probe"]
-    steady("generate", name, "--prompt=The", "--max_new_tokens=2").ok()
-    if name == "shards":
-        Job(tmp_path, "fit", "--ckpt_path", name, "--checkpoint.sharded=false").ok()
-    else:
-        steady("fit", "--ckpt_path", name).ok()
-    weights = whole_checkpoint(last)["state_dict"]
-    released = load_file(f"{name}_at_step_12.safetensors")
-    torch.testing.assert_close(dict(weights), released, atol=1e-4, rtol=0)
+    assert_resumes_to_its_stored_weights(steady, tmp_path, name)
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("muon", marks=pytest.mark.needs_addon("small_text")),
+        pytest.param("lora", marks=pytest.mark.needs_addon("chat", "lora")),
+        pytest.param("dpo", marks=pytest.mark.needs_addon("chat")),
+        pytest.param("documents", marks=pytest.mark.needs_addon("documents")),
+        pytest.param("gemma", marks=pytest.mark.needs_addon("pretrained")),
+        pytest.param("shards", marks=posix_only),
+    ],
+)
+def test_a_version_four_run_opens_and_resumes_to_its_stored_weights(
+    steady, tmp_path, own_cache, name
+):
+    shutil.copytree(ROOT / "tests/fixtures/v4", tmp_path, dirs_exist_ok=True)
+    stored = torch.load(tmp_path / name / "checkpoints/last.ckpt", weights_only=True)
+    assert stored["global_step"] == 6
+    assert stored["steadygpt"]["format_version"] == 4 and stored["steadygpt"]["probe"]
+    assert_resumes_to_its_stored_weights(steady, tmp_path, name)
