@@ -161,3 +161,8 @@ def test_the_best_recipe_is_the_default_and_the_book_keeps_its_own(steady):
         steady("fit", "--config=configs/the_verdict.yaml", "--print_config").ok().out
     )
     assert book["data"]["shift_windows"] is False
+
+
+def test_a_run_of_one_step_ends_in_the_singular(project):
+    result = project.fit("--trainer.max_steps=1", "--model.warmup=0").ok()
+    assert "Finished: its one step is done." in result.out

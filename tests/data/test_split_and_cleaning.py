@@ -53,7 +53,7 @@ def test_a_share_that_whole_documents_cannot_give_is_reported(split_seed):
     for warning, part in zip(corpus.card.warnings(), ("val", "test"), strict=True):
         share = corpus.card.parts[part].bytes / sum(p.bytes for p in corpus.card.parts.values())
         assert warning.startswith(f"uneven.jsonl: data.{part}_fraction is 0.1")
-        assert f"is {share:.2g}." in warning
+        assert f"give {share:.2g}." in warning
 
 
 def test_one_document_cannot_be_split_by_document():
@@ -91,3 +91,14 @@ def test_each_filter_drops_its_own_and_the_card_counts_them():
 def test_filters_that_drop_everything_say_so():
     with pytest.raises(UserError, match=r"2 documents: too short.*Loosen"):
         corpus_of(write_jsonl("a.jsonl", ["a", "b"]), min_chars=5)
+
+
+@pytest.mark.parametrize("split_seed", range(3))
+def test_letters_beside_a_few_books_are_mostly_trained_on(split_seed):
+    letters = [prose(seed, 10) for seed in range(50)]
+    books = [prose(seed, 3000) for seed in range(50, 54)]
+    corpus = corpus_of(write_jsonl("papers.jsonl", letters + books), split_seed=split_seed)
+    train, val = documents(corpus, "train"), documents(corpus, "val")
+    assert sorted(train + val) == sorted(letters + books)
+    assert 0 < len(val) <= 17  # three tenths of them
+    assert "Set data.split to cut" in corpus.card.warnings()[0]

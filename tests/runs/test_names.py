@@ -153,3 +153,9 @@ def test_a_mistyped_name_gets_the_nearest_and_stays_here(base, steady, asked, ty
 def test_a_name_of_the_hub_is_asked_for_there(steady, asked, name):
     steady("generate", name).refused("Hugging Face hub")
     assert any(name in request.path for request in asked)
+
+
+def test_a_hub_that_refuses_access_is_not_called_offline(steady, serve_hub):
+    serve_hub(lambda handler: handler.reply(b"", 403))
+    refusal = steady("generate", "someone/some-model").refused("refuses access", "HF_TOKEN")
+    assert "offline" not in refusal.err

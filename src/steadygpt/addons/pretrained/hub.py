@@ -137,8 +137,10 @@ def fetch(name: str, filename: str, remedy: str, retries: bool = True) -> Path:
             reason = "it is gated, so accept its terms and set HF_TOKEN"
         elif isinstance(error, errors.RepositoryNotFoundError):
             reason = "there is no such public repository"
-        elif _is_404(error):
+        elif _status_of(error) == 404:
             raise NoSuchFile(f"{failure}, which has no such file. {remedy}") from None
+        elif _status_of(error) in (401, 403):
+            reason = "it refuses access, so check HF_TOKEN and any proxy or mirror"
         else:
             reason = "you are offline, or the hub does not answer"
         raise Unreachable(f"{failure}: {reason}. {remedy}") from None
@@ -168,7 +170,7 @@ def _download(name: str, filename: str, retries: bool) -> Path | None:
     return Path(huggingface_hub.hf_hub_download(name, filename))
 
 
-def _is_404(error: Exception) -> bool:
-    """Tell whether an error, or the one that caused it, is the server's "not found"."""
+def _status_of(error: Exception) -> int | None:
+    """Return the HTTP status of an error, or of the one that caused it. None if it has none."""
     response = getattr(error, "response", getattr(error.__cause__, "response", None))
-    return getattr(response, "status_code", None) == 404
+    return getattr(response, "status_code", None)

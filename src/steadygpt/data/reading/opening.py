@@ -15,7 +15,7 @@ from steadygpt.support.files import write_text
 
 OPENING_FORMATS = ("auto", "lines")  # any other `data.format` takes a file as it is
 # Raise this when the add-ons' own code gets other text from a file, so that it is read anew.
-READING_VERSION = 3
+READING_VERSION = 4
 
 
 class NeedsAddon(NotText):

@@ -5,6 +5,7 @@ buckets. Documents that must stay together form a group, which goes by the bucke
 document, the leader. A `SplitSource` holds one source's text and what each part has of it.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
@@ -22,6 +23,9 @@ from steadygpt.errors import UserError
 # A part's share is noted if it lies outside these multiples of the one that was asked for.
 LEAST_FAIR_SHARE = 2 / 3
 MOST_FAIR_SHARE = 3 / 2
+# A part has at most this multiple of its share of the documents. Beside a few books that are too
+# large for it, it would otherwise fill up with all the letters, and leave training none.
+MOST_DOCUMENTS_PER_SHARE = 3
 
 _Sizes = NDArray[np.int64]  # (BUCKETS,): the characters or the examples in each bucket
 
@@ -70,6 +74,9 @@ def choose_documents(
         candidates = free[len(parts_to_fill) :]  # save one small bucket for each later part
         in_random_order = sorted(candidates, reverse=True)  # a bucket's number is a hash
         chosen = _fill(in_random_order, sizes, target_size=shares[part] * total_size)
+        if not split.spool.has_examples:  # whose sizes are counts already
+            most_buckets = math.ceil(MOST_DOCUMENTS_PER_SHARE * shares[part] * len(used_buckets))
+            chosen = chosen[:most_buckets]
         if must_hold and not chosen:
             chosen = candidates[:1]
         held_out |= dict.fromkeys(chosen, part)
@@ -135,8 +142,8 @@ def _notices(
         reached_over_asked = reached / float(share)
         if not LEAST_FAIR_SHARE <= reached_over_asked <= MOST_FAIR_SHARE:
             notices.append(
-                f"{spool.source.name}: data.{part}_fraction is {float(share):g}, but the nearest "
-                f"that whole documents come is {reached:.2g}. Set {_setting_to_suggest(spool)}, "
+                f"{spool.source.name}: data.{part}_fraction is {float(share):g}, but whole "
+                f"documents give {reached:.2g}. Set {_setting_to_suggest(spool)}, "
                 "or try another data.split_seed."
             )
     return notices

@@ -77,7 +77,8 @@ def _describe_ending(run: "Run", record: dict[str, Any]) -> str:
     """Say whether the run did all its steps, or why it stopped early."""
     step = record["step"]
     if record["status"] == "finished":
-        return f"Finished: all {counted(step, 'step')} are done."
+        steps = "its one step is" if step == 1 else f"all {counted(step, 'step')} are"
+        return f"Finished: {steps} done."
     stopping = run.callback(ResumableEarlyStopping)
     if stopping and stopping.exhausted:
         waited = counted(stopping.wait_count, "validation")
