@@ -202,7 +202,7 @@ def is_users_path(path: Path) -> bool:
 @cache
 def _library_folders() -> list[Path]:
     """Return the folders of steadygpt, of Python's own library and of the installed packages."""
-    folders = (_PACKAGE, sysconfig.get_path("stdlib"), *site.getsitepackages())
+    folders = (str(_PACKAGE), sysconfig.get_path("stdlib"), *site.getsitepackages())
     return [Path(folder).resolve() for folder in folders]
 
 
