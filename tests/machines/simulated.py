@@ -293,6 +293,7 @@ class SimulatedDevice(contextlib.ExitStack):
         card = mock.Mock(total_memory=80 * 2**30)
         self._patch(CUDAAccelerator, setup_device=mock.Mock(), teardown=mock.Mock())
         self._patch(torch.backends.cudnn, version=lambda: 92000)
+        self._patch(torch, _use_cudnn_rnn_flatten_weight=lambda: False)  # true in a build for CUDA
         self._patch(torch.backends.cuda, is_flash_attention_available=lambda: True)
         stream = mock.Mock(is_capturing=lambda: False)
         self._patch(torch.accelerator, current_stream=lambda: stream)

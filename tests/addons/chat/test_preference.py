@@ -12,7 +12,7 @@ from steadygpt import PreferenceModule, TextDataModule, load
 from steadygpt.addons.lora.adapters import Lora, merged
 from steadygpt.addons.pretrained.hf_format import to_transformers
 from tests.distributed.job import OVERLAYS, Job, largest_gap
-from tests.helpers import ROOT, corpus_of, peer, posix_only
+from tests.helpers import ROOT, corpus_of, peer, posix_only, unavailable
 from tests.support.deleting import python_without
 from tests.support.families import tiny_model
 from tests.support.run_state import curves, differences
@@ -140,6 +140,8 @@ def test_the_loss_and_its_gradients_are_trls(bases, transformers, rank, record_p
 )
 def test_experts_add_trls_balancing_loss_in_training(bases, transformers, config_asks, fuses_loss):
     trl, rows = peer("trl"), ROWS[:6]
+    if not hasattr(trl.DPOConfig, "router_aux_loss_coef"):
+        unavailable("this version of TRL has no balancing loss")
     tokenizer = transformers.AutoTokenizer.from_pretrained(bases["llama3"])
     keys = {"output_router_logits": config_asks, "router_aux_loss_coef": 0.5}
     sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 256}
