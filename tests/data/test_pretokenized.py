@@ -55,6 +55,7 @@ def test_tokens_and_text_can_be_mixed(ids, story):
     assert corpus.tokens("train").tolist() == [*story[5000:5900].encode(), *ids[:1800]]
 
 
+@pytest.mark.slow
 def test_a_run_on_tokens_is_the_run_on_their_text(project, unbroken):
     text = corpus_of(project.text)
     sources = [

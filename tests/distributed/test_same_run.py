@@ -70,6 +70,7 @@ def test_slicing_within_two_machines_matches_one_process(project, record_propert
     assert_same_run(project, record_property)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overlay", ["ddp", "fsdp"])
 def test_validation_with_fewer_windows_than_processes(project, overlay):
     project.fit("--data.val_fraction", 0.012, "--trainer.max_steps", 4).ok()

@@ -91,6 +91,7 @@ def test_with_a_tokenizer_it_samples_generates_and_exports(project):
     assert scores.json()["val_loss"] == pytest.approx(project.record()["best_val_loss"])
 
 
+@pytest.mark.slow
 def test_a_bare_one_is_told_what_it_lacks(project):
     bare = ["--data", f"{EDITS}.Bare", "--model.context_length=16"]
     project.fit(*bare).refused("--model.vocab_size")

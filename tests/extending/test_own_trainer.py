@@ -34,7 +34,7 @@ def trainer(**settings):
     )
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize("own_loaders", [False, True])
 def test_one_call_gives_the_whole_set(project, monkeypatch, own_loaders):
     def fit(folder, **options):

@@ -69,7 +69,7 @@ def test_skipped_steps_are_counted_exactly_across_a_resume(project):
     assert "NaN" not in project.steady("report", project.run(), "--json").ok().out
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "count"),
     [

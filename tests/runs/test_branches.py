@@ -45,6 +45,7 @@ def test_a_branch_takes_another_rate_and_is_requeued_as_itself(parent, project):
     assert project.record()["parent"]["step"] == 8 and not project.run(1).exists()
 
 
+@pytest.mark.slow
 def test_mistakes_with_branches(parent, project):
     project.fit("--branch").refused("--ckpt_path")
     project.steady("fit", "--ckpt_path", parent.last, "--branch").refused("trainer.max_steps")

@@ -39,7 +39,7 @@ def test_a_pruned_checkpoint_that_the_user_puts_back_stays(project):
 # --auto_resume
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "first, second",
     [((), ("--model.peak_lr=0.01", "--model.dropout=0")), (("--model.weight_decay=0",), ())],

@@ -143,6 +143,7 @@ def die_while_exporting():
     hf_export.write_hf = lambda *_: signal.raise_signal(signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_killed_export_hides_nothing_and_the_next_tidies_up(steady, unbroken, tmp_path):
     from tests.support.forked import Command
 
@@ -194,6 +195,7 @@ def fail_to_stop_the_workers():
     _MultiProcessingDataLoaderIter._shutdown_workers = lambda self: None
 
 
+@pytest.mark.slow
 def test_a_leftover_worker_does_not_hang_the_exit(project):
     command = start(project, "--data.num_workers", 2, setup=fail_to_stop_the_workers)
     assert command.wait(60) == 0

@@ -33,6 +33,7 @@ def test_a_stopped_run_resumes_to_the_same_bits_in_the_same_folder(project, unbr
     assert not project.run(1).exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -43,7 +44,6 @@ def test_a_stopped_run_resumes_to_the_same_bits_in_the_same_folder(project, unbr
         "--data.path+ configs/texts/the_ferry.txt --data.weights [2,1] --data.val_fraction 0.01",
     ],
 )
-@pytest.mark.slow_after_first
 def test_each_way_of_training_resumes_exactly(project, settings):
     project.interrupt(6, *settings.split(), number=signal.SIGINT)
     project.resume().ok()
@@ -153,6 +153,7 @@ class AsksForTheLength(Callback):
         assert trainer.estimated_stepping_batches == 24
 
 
+@pytest.mark.slow
 def test_a_callback_that_starts_the_loader_early_does_not_move_it(project, unbroken):
     callback = ["--trainer.callbacks+", f"{__name__}.AsksForTheLength", "--data.num_workers", 1]
     project.interrupt(6, *callback)

@@ -47,6 +47,7 @@ def test_a_failed_background_save_stops_the_run_and_prunes_nothing(project, unbr
     assert differences(project.run(), unbroken.run()) == []
 
 
+@pytest.mark.slow
 def test_a_background_save_has_the_same_contents(project):
     for background in ("true", "false"):
         tied = "--model.tie_weights=true", f"--checkpoint.background={background}"

@@ -55,7 +55,7 @@ def test_it_resumes_exactly(project):
     assert not differences(project.run(0), project.run(1))
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize("at_first", [True, False])
 def test_a_run_that_moves_between_kinds_of_cpu_goes_on_in_fp32(project, has_instructions, at_first):
     has_instructions(at_first)

@@ -192,7 +192,7 @@ def test_nor_on_s3(on_s3, retired):
     check_a_sequence(on_s3, retired, 6)
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize("synced_steps", [16, 4])
 def test_of_a_run_that_is_synced_back_the_later_one_goes_on(world, project, synced_steps):
     world.fit("--trainer.max_steps=8", "--model.decay_steps=24").ok()
@@ -321,7 +321,7 @@ def test_a_signal_ends_the_wait_for_the_last_upload(world, monkeypatch):
     assert world.step_of_last() == 4
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["--auto_resume --name=one", "--ckpt_path=one"])
 def test_a_name_resumes_its_run_on_a_machine_that_has_older_unsent_work(world, way):
     with during_step(9, kill), pytest.raises(Killed):

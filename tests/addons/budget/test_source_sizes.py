@@ -85,6 +85,7 @@ def write_array():
     return write("a.json", json.dumps(rows, indent=0))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "write_source",
     [

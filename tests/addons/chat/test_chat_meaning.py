@@ -324,6 +324,7 @@ def test_results_follow_the_order_of_their_calls(shown):
     assert text.index("result 1") < text.index("result 2")
 
 
+@pytest.mark.slow
 def test_a_context_that_outgrows_the_base_resumes(project, steady):
     project.fit("--model.architecture=modern", "--trainer.max_steps=4").ok()
     project.interrupt(2, *tuning(project.run(), "--data.context_length=null"))

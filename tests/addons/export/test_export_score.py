@@ -113,6 +113,7 @@ def test_an_f32_export_has_the_runs_own_figures(steady, unbroken):
     assert as_written == of_the_run
 
 
+@pytest.mark.slow
 def test_a_large_validation_set_is_sampled_and_the_card_says_so(project, monkeypatch):
     project.fit(f"--data.path={STORY}", "--data.val_fraction=0.5", "--trainer.max_steps=4").ok()
     monkeypatch.setattr(export_score, "MOST_TOKENS", 2048)

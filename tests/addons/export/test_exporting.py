@@ -117,6 +117,7 @@ def test_a_folder_is_replaced_whole_or_not_at_all(monkeypatch, is_killed):
         assert [file.read_bytes() for file in target.parent.rglob("vocab.json")] == [b"mine"]
 
 
+@pytest.mark.slow
 def test_an_adapter_needs_its_base_as_it_was(project, export, bases, monkeypatch):
     base = Path(shutil.copytree(bases["llama3"], "models/base")).absolute()
     project.fit(*tuning("models/base", "--model.lora_rank=2", "--averaging.last=0.7")).ok()
@@ -153,6 +154,7 @@ def test_a_stored_runs_adapter_is_held_against_its_base(export):
     export("peft", "again", model="lora").refused("has changed")
 
 
+@pytest.mark.slow
 def test_an_export_has_file_names_alone(project, export, bases, monkeypatch):
     shutil.copytree(bases["gpt2"], "home/nella/gpt2")
     shutil.copy(CHATS, "home/nella/chats.jsonl")

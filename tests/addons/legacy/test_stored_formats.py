@@ -82,6 +82,7 @@ def test_a_run_resumes_on_the_tokens_that_its_release_read(steady, tmp_path, own
     assert steady(*anew).json()["tokens_sha256"] != card["tokens_sha256"]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ["plain", "lora", pytest.param("shards", marks=posix_only)])
 @pytest.mark.needs_addon("chat")
 def test_a_version_two_run_opens_and_resumes_to_its_stored_weights(steady, tmp_path, name):

@@ -59,6 +59,7 @@ def test_a_run_of_the_third_release_resumes_on_its_own_tokens(steady, tmp_path, 
     torch.testing.assert_close(dict(resumed["state_dict"]), released, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.needs_addon("chat")
 def test_the_cache_keeps_todays_tokens_and_a_releases_apart(steady, tmp_path, own_cache):
     shutil.copytree(ROOT / "tests/fixtures/v3_reading", tmp_path, dirs_exist_ok=True)

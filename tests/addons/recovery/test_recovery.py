@@ -126,6 +126,7 @@ def test_mistakes_with_recovery(project):
     assert "recovery.enabled is false: recovery.patience" in idle.err
 
 
+@pytest.mark.slow
 def test_sigterm_while_a_run_starts_again_is_a_clean_stop(project, unbroken):
     """Lightning has put in its own handler by then, which would exit with 0."""
     project.interrupt(4)

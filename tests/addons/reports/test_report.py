@@ -181,7 +181,7 @@ def test_a_folder_stands_for_its_runs(project, steady):
         ]
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["report.html", "loss.png"])
 def test_a_report_replaces_only_its_own_files(steady, unbroken, tmp_path, name):
     command = "report", unbroken.run(), "--output", tmp_path
