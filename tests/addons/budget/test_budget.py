@@ -1,6 +1,7 @@
 """`--budget`: what it chooses, what it keeps, and that its runs repeat."""
 
 import itertools
+import re
 import signal
 from pathlib import Path
 
@@ -331,3 +332,12 @@ def test_a_budget_that_starting_has_used_up_is_refused(project, machine):
 def test_no_long_step_is_timed(steady, machine, monkeypatch):
     monkeypatch.setattr(device_rules, "time_a_step", None)
     steady("review", *TEXT, "--budget=366d", "--model.emb_dim=1024").ok()
+
+
+def test_the_share_of_the_budget_counts_the_whole_command(steady, monkeypatch):
+    monkeypatch.setattr(Stopwatch, "elapsed", lambda self: 50.0)
+    monkeypatch.setattr(device_rules, "time_a_step", lambda *arguments: 0.1)
+    monkeypatch.setattr(planner.Machine, "flops_per_second", lambda self, width: 1e11)
+    review = steady("review", *TEXT, "--budget=100s", "--trainer.max_steps=100").ok()
+    percent = re.search(r"the run takes about (\d+)% of", " ".join(review.out.split()))[1]
+    assert 60 <= int(percent) < 75  # 50 s are gone, and the steps take 10 s

@@ -103,7 +103,7 @@ class Planner:
         if budget_seconds:
             plan.validation_seconds = draft.validation_flops / self.flops_per_second
             plan.deadline = self._choose_deadline(draft.shape, budget_seconds)
-        self._remark_on_length(draft.shape)
+        self._remark_on_length(draft)
         self._remark_on_evidence(draft.shape)
         self._inform_review()
         # A run refuses `data.global_batch_size` together with the user's own gradient accumulation.
@@ -291,13 +291,22 @@ class Planner:
         reciting_seconds = overheads.reciting_flops(recipe, shape, self.machine) / full_speed
         return budget_seconds - ENDING_SECONDS - extra_save_seconds - reciting_seconds
 
-    def _remark_on_length(self, shape: Architecture) -> None:
+    def _used_share(self, draft: _Draft) -> float:
+        """Return the share of the budget that the whole command will take."""
+        budget_seconds = self.budget.seconds
+        step_flops = rules.step_flops(self.recipe, draft.shape, with_overhead=bool(budget_seconds))
+        run_flops = self.recipe["trainer.max_steps"] * step_flops
+        if not budget_seconds:
+            return run_flops / self._flops_left()
+        spare_flops = self._flops_left(draft.overhead_seconds) - run_flops
+        return 1 - spare_flops / self.flops_per_second / budget_seconds
+
+    def _remark_on_length(self, draft: _Draft) -> None:
         """Say so if the run will miss its budget by much, or can hardly train within it."""
         recipe = self.recipe
         budget_seconds = self.budget.seconds
         steps = recipe["trainer.max_steps"]
-        run_flops = steps * rules.step_flops(recipe, shape, with_overhead=bool(budget_seconds))
-        used_share = run_flops / self._flops_left()
+        used_share = self._used_share(draft)
         is_near_budget = 0.8 < used_share < 1.1
         # Starting and planning may have taken over three quarters of the time.
         is_nearly_used_up = budget_seconds and budget_seconds < 1.3 * stopwatch.elapsed()
