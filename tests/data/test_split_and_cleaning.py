@@ -102,3 +102,13 @@ def test_letters_beside_a_few_books_are_mostly_trained_on(split_seed):
     assert sorted(train + val) == sorted(letters + books)
     assert 0 < len(val) <= 17  # three tenths of them
     assert "Set data.split to cut" in corpus.card.warnings()[0]
+
+
+@pytest.mark.parametrize("split_seed", range(3))
+def test_a_small_share_is_filled_with_as_many_short_documents_as_it_takes(split_seed):
+    letters = [prose(seed, 10) for seed in range(100)]
+    books = [prose(seed, 3000) for seed in range(100, 104)]
+    write_jsonl("papers.jsonl", letters + books)
+    corpus = corpus_of("papers.jsonl", val_fraction=0.01, split_seed=split_seed)
+    assert len(documents(corpus, "val")) == 13  # a hundredth of the 13,000 words
+    assert corpus.card.warnings() == []

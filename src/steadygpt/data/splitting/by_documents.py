@@ -23,8 +23,9 @@ from steadygpt.errors import UserError
 # A part's share is noted if it lies outside these multiples of the one that was asked for.
 LEAST_FAIR_SHARE = 2 / 3
 MOST_FAIR_SHARE = 3 / 2
-# A part has at most this multiple of its share of the documents. Beside a few books that are too
-# large for it, it would otherwise fill up with all the letters, and leave training none.
+# Beside a few books that are too large for it, a part would fill up with all the letters, and leave
+# training none. So it takes at most this share of the documents, or this multiple of its own share.
+MOST_DOCUMENTS_SHARE = Fraction(3, 10)
 MOST_DOCUMENTS_PER_SHARE = 3
 
 _Sizes = NDArray[np.int64]  # (BUCKETS,): the characters or the examples in each bucket
@@ -75,8 +76,8 @@ def choose_documents(
         in_random_order = sorted(candidates, reverse=True)  # a bucket's number is a hash
         chosen = _fill(in_random_order, sizes, target_size=shares[part] * total_size)
         if not split.spool.has_examples:  # whose sizes are counts already
-            most_buckets = math.ceil(MOST_DOCUMENTS_PER_SHARE * shares[part] * len(used_buckets))
-            chosen = chosen[:most_buckets]
+            most_share = max(MOST_DOCUMENTS_SHARE, MOST_DOCUMENTS_PER_SHARE * shares[part])
+            chosen = chosen[: math.ceil(most_share * len(used_buckets))]
         if must_hold and not chosen:
             chosen = candidates[:1]
         held_out |= dict.fromkeys(chosen, part)
